@@ -1,0 +1,44 @@
+"""A flag for each setting, made from the settings classes so that the two cannot drift apart."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from cyclopts import Group, Parameter
+from pydantic.fields import FieldInfo
+
+from fgrpo.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def with_flags(*rooms: type[Settings]) -> Callable[[Command], Command]:
+    """Turn a command's `**settings` into flags. It receives only those that the user gave."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        for order, room in enumerate(rooms):
+            group = Group(room.__doc__ or "", sort_key=order)
+            parameters += [_flag(name, field, group) for name, field in room.model_fields.items()]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
+    kind: Any = field.annotation
+    default = None if field.is_required() or field.default_factory else field.default
+    if kind == float | str:  # a number or a schedule, which the settings tell apart
+        kind, default = str, str(default)
+    flag = Parameter(
+        group=group,
+        help=field.description,
+        show_default=default is not None and default is not False,
+        negative_iterable=(),
+        negative_none=(),
+    )
+    annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -1,0 +1,40 @@
+"""The `fgrpo` command. Commands import the library when they run, so that `--help` answers at once."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError
+
+from fgrpo.cli.demo import demo
+from fgrpo.cli.inspect import inspect
+from fgrpo.cli.output import complain, show_logs
+from fgrpo.cli.train import train
+from fgrpo.errors import FgrpoError, InputError
+
+app = App(
+    name="fgrpo",
+    help="Reinforcement learning with verifiable rewards that keeps rare solutions.",
+    help_format="plaintext",
+    result_action="return_none",
+)
+for command in (demo, train, inspect):
+    app.command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    show_logs()
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `fgrpo inspect --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (CycloptsError, InputError, OSError) as error:
+        complain(str(error))
+        sys.exit(2)
+    except FgrpoError as error:
+        complain(str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        complain("interrupted. `fgrpo train --resume` continues a run from its newest checkpoint.")
+        sys.exit(130)

@@ -1,0 +1,31 @@
+"""pass@k, estimated from samples or exact from a probability."""
+
+import math
+
+import numpy as np
+
+from fgrpo.errors import InputError
+
+
+def pass_at_k(n: int, c: int, k: int) -> float:
+    """The unbiased estimate `1 - C(n-c, k) / C(n, k)`, from `n` samples of which `c` are correct."""
+    if any(value != int(value) for value in (n, c, k)):
+        raise InputError(f"n, c and k must be whole numbers, not {n}, {c} and {k}.")
+    if not 0 <= c <= n:
+        raise InputError(f"c must lie between 0 and n = {n}, not {c}.")
+    if not 1 <= k <= n:
+        raise InputError(f"k must lie between 1 and n = {n}, not {k}: n samples say nothing of a larger k.")
+    if n - c < k:
+        return 1.0
+    return abs(math.expm1(np.log1p(-k / np.arange(n - c + 1, n + 1)).sum()))
+
+
+def exact_pass_at_k(success: np.ndarray, k: int) -> np.ndarray:
+    """`1 - (1 - success)^k`, accurate for tiny probabilities too."""
+    with np.errstate(divide="ignore"):
+        return np.abs(np.expm1(k * np.log1p(-success)))
+
+
+def doublings(n: int) -> list[int]:
+    """1, 2, 4 and so on, then n."""
+    return sorted({*(2**power for power in range(n.bit_length())), n})

@@ -1,0 +1,1 @@
+"""Advantages, weights and losses."""

@@ -1,0 +1,81 @@
+"""Token losses and their aggregation. Tokens are flat: there is no padding to mask."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fgrpo.objective.settings import Aggregation, Algorithm, ObjectiveSettings
+
+MAX_LOG_RATIO = 20.0  # keeps exp() finite; far outside any clipping bound
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Every tensor is `[tokens]`."""
+
+    logprobs: Tensor
+    old_logprobs: Tensor
+    advantages: Tensor
+    shares: Tensor  # of the whole mini-batch's loss, so that micro-batch losses simply add up
+    reference_logprobs: Tensor | None = None
+    entropy: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Loss:
+    value: Tensor
+    clipped_tokens: Tensor
+    kl: Tensor
+
+
+def policy_loss(tokens: Tokens, settings: ObjectiveSettings) -> Loss:
+    parts = settings.parts
+    ratio = _bounded(tokens.logprobs - tokens.old_logprobs).exp()
+    losses, clipped = _SURROGATES[parts.surrogate](tokens, ratio, parts)
+    kl = torch.zeros_like(losses)
+    if tokens.reference_logprobs is not None:
+        gap = _bounded(tokens.reference_logprobs - tokens.logprobs)
+        kl = gap.expm1() - gap  # the k3 estimator, as in GRPO's paper
+        losses = losses + settings.kl_coef * kl
+    if tokens.entropy is not None:
+        losses = losses - settings.entropy_coef * tokens.entropy
+    return Loss(
+        value=(losses * tokens.shares).sum(),
+        clipped_tokens=(clipped & (tokens.advantages != 0)).sum(),
+        kl=(kl.detach() * tokens.shares).sum(),
+    )
+
+
+def token_shares(lengths: Tensor, aggregation: Aggregation, max_length: int) -> Tensor:
+    """The share of the loss carried by one token of each rollout, `[rollouts]`.
+
+    `lengths` covers the whole mini-batch, skipped rollouts too. A masked rollout has length 0.
+    """
+    counted = lengths > 0
+    if aggregation == "token_mean":
+        denominator = lengths.sum()
+    elif aggregation == "sequence_mean":
+        denominator = lengths * counted.sum()
+    else:
+        denominator = max_length * counted.sum()
+    return counted / denominator.clamp(min=1)
+
+
+def _clip(tokens: Tokens, ratio: Tensor, parts: Algorithm) -> tuple[Tensor, Tensor]:
+    free = ratio * tokens.advantages
+    held = ratio.clamp(parts.ratio_min, parts.ratio_max) * tokens.advantages
+    clipped = held < free
+    return -torch.where(clipped, held, free), clipped
+
+
+def _cispo(tokens: Tokens, ratio: Tensor, parts: Algorithm) -> tuple[Tensor, Tensor]:
+    held = ratio.detach().clamp(parts.ratio_min, parts.ratio_max)
+    return -held * tokens.advantages * tokens.logprobs, held != ratio
+
+
+def _bounded(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+
+
+_SURROGATES = {"clip": _clip, "cispo": _cispo}

@@ -1,0 +1,66 @@
+"""Untrained models for the maze, in standard architectures, with a token for each character."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from fgrpo.errors import InputError
+from fgrpo.tasks import maze
+
+PREFIX = "maze:"
+_STOP = "<stop>"
+_VOCABULARY = {token: index for index, token in enumerate([_STOP, *maze.ALPHABET])}
+_ARCHITECTURES: dict[str, dict[str, Any]] = {
+    "small": {
+        "model_type": "gpt2",
+        "n_layer": 3,
+        "n_embd": 64,
+        "n_head": 4,
+        "n_inner": 128,
+        "activation_function": "gelu",
+    },
+    "paper": {
+        "model_type": "qwen2",
+        "num_hidden_layers": 4,
+        "hidden_size": 256,
+        "intermediate_size": 1024,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    },
+}
+
+
+def create(name: str, context_length: int, seed: int, folder: Path) -> None:
+    """Save a new model and its tokenizer in `folder`."""
+    architecture = _ARCHITECTURES.get(name.removeprefix(PREFIX))
+    if architecture is None:
+        raise InputError(
+            f"The maze models are {' and '.join(PREFIX + n for n in _ARCHITECTURES)}, not {name}."
+        )
+    config = AutoConfig.for_model(
+        **architecture,
+        vocab_size=len(_VOCABULARY),
+        max_position_embeddings=context_length,
+        tie_word_embeddings=False,
+        bos_token_id=None,
+        eos_token_id=_VOCABULARY[_STOP],
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+
+
+def spells_mazes(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether each path has exactly one spelling in tokens, which exact pass@k rests on."""
+    return tokenizer.get_vocab() == _VOCABULARY
+
+
+def _tokenizer() -> PreTrainedTokenizerFast:
+    tokenizer = Tokenizer(models.WordLevel(_VOCABULARY))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_STOP, pad_token=_STOP)

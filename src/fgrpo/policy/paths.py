@@ -1,0 +1,107 @@
+"""Choose the fastest way to run a model that still gives the model's own logits.
+
+A list of supported architectures would go stale, so each shortcut is tried on a few tokens.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fgrpo.errors import summarise
+from fgrpo.policy import attention
+from fgrpo.policy.decoding import CachedDecoder, Decoder, SharedDecoder
+from fgrpo.policy.packing import Branches, Pack
+from fgrpo.policy.policy import Policy
+from fgrpo.policy.scoring import plain_forward
+
+# Of the mean error over the logits' spread. Rounding stays well under it; a wrong path does not.
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
+_STEPS = 3
+
+
+@torch.no_grad()
+def choose_path(policy: Policy, longest: int, share: bool = True) -> str | None:
+    """Set the policy up for rows of at most `longest` tokens. Returns why it cannot share prefixes, if so."""
+    probe = _Probe(policy)
+    policy.separate_head = probe.head_is_separate()
+    obstacle = _known_obstacle(policy, longest) if share else "share_prefix is off"
+    if obstacle is None:
+        original = policy.config._attn_implementation
+        attention.register()
+        policy.config._attn_implementation = attention.IMPLEMENTATION
+        obstacle = probe.fault(probe.packed) or probe.fault(lambda: probe.decoded(SharedDecoder))
+        if obstacle:
+            policy.config._attn_implementation = original
+    policy.shares_prefix = obstacle is None
+    policy.caches = policy.shares_prefix or not probe.fault(lambda: probe.decoded(CachedDecoder))
+    return obstacle
+
+
+def _known_obstacle(policy: Policy, longest: int) -> str | None:
+    """What a short probe could miss, because it shows only in long rows."""
+    config = policy.config
+    if not policy.separate_head:
+        return "it transforms its logits after the output layer"
+    if not policy.model._supports_attention_backend:
+        return "its attention cannot be replaced"
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    if not kinds <= {"full_attention", "sliding_attention"}:
+        return "it has layers other than full attention"
+    window = getattr(config, "sliding_window", None)
+    if "sliding_attention" in kinds and window and window < longest:
+        return f"its attention window of {window} tokens is shorter than a rollout"
+    return None
+
+
+class _Probe:
+    """Two prompts of unlike length, with two completions and one, against a plain pass on each row."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        generator = torch.Generator().manual_seed(0)
+        vocabulary = min(policy.config.vocab_size, len(policy.tokenizer))
+        self._prompts = [torch.randint(vocabulary, (n,), generator=generator).tolist() for n in (5, 2)]
+        self._completions = torch.randint(vocabulary, (3, _STEPS), generator=generator)
+        self._rows = [
+            self._prompts[owner] + completion[:-1]
+            for owner, completion in zip((0, 0, 1), self._completions.tolist(), strict=True)
+        ]
+        self._expected = torch.stack(
+            [plain_forward(policy, [r], logits=True)[0, -_STEPS:] for r in self._rows]
+        )
+
+    def head_is_separate(self) -> bool:
+        """Whether the logits are the output layer's and no more, so that they can be made in chunks."""
+        policy = self._policy
+        # A soft cap barely shows on small logits.
+        if getattr(policy.config, "final_logit_softcapping", None):
+            return False
+        return not self.fault(
+            lambda: torch.stack(
+                [policy.head(plain_forward(policy, [r], False))[0, -_STEPS:] for r in self._rows]
+            )
+        )
+
+    def packed(self) -> Tensor:
+        completions = self._completions.tolist()
+        batch = [Branches(self._prompts[0], completions[:2]), Branches(self._prompts[1], completions[2:])]
+        pack = Pack(batch, self._policy.device)
+        hidden = self._policy.hidden_states(pack.tokens, pack.positions, pack)
+        return self._policy.head(hidden[pack.predictors]).unflatten(0, (3, _STEPS))
+
+    def decoded(self, kind: Callable[..., Decoder]) -> Tensor:
+        decoder = kind(self._policy, self._prompts, [2, 1])
+        logits = [decoder.logits]
+        for tokens in self._completions.T[:-1]:
+            decoder.advance(tokens.to(self._policy.device))
+            logits.append(decoder.logits)
+        return torch.stack(logits, 1)
+
+    def fault(self, shortcut: Callable[[], Tensor]) -> str | None:
+        expected = self._expected.float()
+        try:
+            error = (shortcut().float() - expected).abs().mean() / expected.std()
+        except Exception as failure:  # an architecture may refuse a shortcut in any way
+            return summarise(failure)
+        return None if error <= _TOLERANCE[self._policy.model.dtype] else "sharing would change its logits"

@@ -1,0 +1,140 @@
+"""Log-probabilities of given completions, by the shared-prefix path or the plain one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from fgrpo.policy.packing import Branches, Pack
+from fgrpo.policy.policy import Policy
+
+LOGITS_AT_ONCE = 2**26  # 256 MB in float32, whatever the vocabulary and the completions' length
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A value for each completion token, in the batch's order."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: list[Branches]
+    rollouts: slice  # which of the whole batch's completions these are
+    tokens: int
+
+
+def score(
+    policy: Policy, batch: Sequence[Branches], temperature: float = 1.0, entropy: bool = False
+) -> Scores:
+    """Score a batch in one forward pass."""
+    targets = np.fromiter(chain.from_iterable(c for _, cs in batch for c in cs), np.int64)
+    with policy.autocast():
+        states = _predicting_states(policy, batch)
+        head = policy.head if policy.separate_head else torch.nn.Identity()
+        return _through_head(
+            head,
+            states,
+            torch.from_numpy(targets).to(policy.device),
+            policy.config.vocab_size,
+            temperature,
+            entropy,
+        )
+
+
+def micro_batches(policy: Policy, batch: Sequence[Branches], budget: int) -> Iterator[MicroBatch]:
+    """Cut a batch into passes of at most `budget` tokens, keeping its order.
+
+    A group that fits one pass is kept whole, so that its prompt is computed once. A larger one is
+    split and its prompt repeated. A rollout over the budget gets a pass of its own.
+    """
+    current: list[Branches] = []
+    start = 0
+
+    def close() -> MicroBatch:
+        count = sum(len(completions) for _, completions in current)
+        return MicroBatch(current, slice(start, start + count), _cost(policy, current))
+
+    for piece in chain.from_iterable(_pieces(policy, branches, budget) for branches in batch):
+        if current and _cost(policy, [*current, piece]) > budget:
+            yield (closed := close())
+            current, start = [], closed.rollouts.stop
+        current.append(piece)
+    if current:
+        yield close()
+
+
+def _pieces(policy: Policy, branches: Branches, budget: int) -> Iterator[Branches]:
+    prompt, kept = branches.prompt, list[Sequence[int]]()
+    if branches.completions and _cost(policy, [branches]) <= budget:
+        yield branches
+        return
+    for completion in branches.completions:
+        if kept and _cost(policy, [Branches(prompt, [*kept, completion])]) > budget:
+            yield Branches(prompt, kept)
+            kept = []
+        kept.append(completion)
+    if kept:
+        yield Branches(prompt, kept)
+
+
+def _cost(policy: Policy, batch: Sequence[Branches]) -> int:
+    if policy.shares_prefix:
+        return sum(len(prompt) + sum(map(len, completions)) for prompt, completions in batch)
+    longest = max(len(prompt) + max(map(len, completions)) for prompt, completions in batch)
+    return longest * sum(len(completions) for _, completions in batch)
+
+
+def _predicting_states(policy: Policy, batch: Sequence[Branches]) -> Tensor:
+    """For each completion token, the hidden state that predicts it; or the logits, without a separate head."""
+    if policy.shares_prefix:
+        pack = Pack(batch, policy.device)
+        return policy.hidden_states(pack.tokens, pack.positions, pack).index_select(0, pack.predictors)
+
+    rows = [(len(prompt), [*prompt, *c[:-1]]) for prompt, completions in batch for c in completions]
+    states = plain_forward(policy, [row for _, row in rows], logits=not policy.separate_head)
+    width = states.shape[1]
+    places = np.concatenate([i * width + np.arange(n - 1, len(row)) for i, (n, row) in enumerate(rows)])
+    return states.flatten(0, 1).index_select(0, torch.from_numpy(places).to(policy.device))
+
+
+def plain_forward(policy: Policy, rows: Sequence[Sequence[int]], logits: bool) -> Tensor:
+    """The model as it comes, on whole rows: `[rows, length, vocabulary or width]`."""
+    # Padding on the right needs no mask, since no real token looks ahead, and leaves positions alone.
+    tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(policy.device)
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
+    return policy.model(**inputs).logits if logits else policy.model.base_model(**inputs).last_hidden_state
+
+
+def _through_head(
+    head: Callable[[Tensor], Tensor],
+    states: Tensor,
+    targets: Tensor,
+    vocabulary: int,
+    temperature: float,
+    entropy: bool,
+) -> Scores:
+    def run(states: Tensor, targets: Tensor) -> Tensor:
+        logprobs = (head(states).float() / temperature).log_softmax(-1)
+        chosen = logprobs.gather(1, targets[:, None])[:, 0]
+        return torch.stack([chosen, entropies(logprobs)] if entropy else [chosen])
+
+    size = max(1, LOGITS_AT_ONCE // vocabulary)
+    if len(targets) <= size:
+        values = run(states, targets)
+    else:
+        chunks = zip(states.split(size), targets.split(size), strict=True)
+        values = torch.cat([checkpoint(run, *chunk, use_reentrant=False) for chunk in chunks], 1)
+    return Scores(values[0], values[1] if entropy else None)
+
+
+def entropies(logprobs: Tensor) -> Tensor:
+    # A token that the model rules out has -inf, and 0 * -inf is NaN.
+    return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)

@@ -1,0 +1,132 @@
+"""Load a policy from the hub or a folder, and save it so that `from_pretrained` loads it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import find_adapter_config_file
+
+from fgrpo.errors import InputError, summarise
+from fgrpo.policy.policy import Policy
+from fgrpo.policy.settings import PolicySettings
+
+
+def load_policy(settings: PolicySettings, source: str, seed: int = 0) -> Policy:
+    """Load `source`, which may be a LoRA adapter: training then goes on in that adapter."""
+    device = _device(settings.device)
+    dtype = _dtype(settings.dtype, device)
+    if not Path(source).is_dir() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
+        raise InputError(f"There is no model folder {source!r}.")
+    remote = {"trust_remote_code": settings.trust_remote_code}
+    try:
+        base = _adapter_base(source)
+        # Frozen weights need no float32 master copy.
+        stored = dtype if base or settings.lora_rank else torch.float32
+        model = AutoModelForCausalLM.from_pretrained(base or source, dtype=stored, **remote)
+        has_tokenizer = not base or (Path(source) / "tokenizer_config.json").exists()
+        tokenizer = AutoTokenizer.from_pretrained(source if has_tokenizer else base, **remote)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot load {source!r} as a causal language model. Check the name or folder and the network; "
+            f"a gated model needs `hf auth login`.\n{summarise(error)}"
+        ) from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{source!r} has no tokenizer files. Save the tokenizer beside the model.")
+    adapter = (
+        _adapter(model, settings, source if base else None, seed) if base or settings.lora_rank else None
+    )
+    return Policy(model.to(device), tokenizer, dtype, adapter)
+
+
+def save_policy(policy: Policy, folder: Path) -> None:
+    """Save the model, or under LoRA the adapter alone, with the tokenizer."""
+    if policy.adapter:
+        policy.adapter.save_pretrained(folder)
+    else:
+        _save_model(policy.model, folder)
+    policy.tokenizer.save_pretrained(folder)
+
+
+def save_merged(policy: Policy, folder: Path) -> None:
+    """Fold the adapter into the model and save that. The policy cannot be trained afterwards."""
+    # In bfloat16 the sum would round small updates away.
+    _save_model(policy.adapter.to("cpu", torch.float32).merge_and_unload(), folder)
+    policy.tokenizer.save_pretrained(folder)
+
+
+def restore_weights(policy: Policy, folder: Path) -> None:
+    """Put back what `save_policy` saved."""
+    if policy.adapter:
+        from peft import load_peft_weights, set_peft_model_state_dict
+
+        set_peft_model_state_dict(policy.adapter, load_peft_weights(str(folder), device="cpu"))
+    else:
+        # Through `from_pretrained`, because the names in the file need not be those in the model.
+        saved = type(policy.model).from_pretrained(folder, dtype=torch.float32)
+        policy.model.load_state_dict(saved.state_dict())
+
+
+def _save_model(model: Any, folder: Path) -> None:
+    # transformers loads generation settings that it then refuses to save, such as top_k without do_sample.
+    shipped, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = shipped
+    shipped.to_json_file(folder / "generation_config.json")
+
+
+def _adapter_base(source: str) -> str | None:
+    if find_adapter_config_file(source) is None:
+        return None
+    from peft import PeftConfig
+
+    config = PeftConfig.from_pretrained(source)
+    if config.peft_type != "LORA":
+        raise ValueError(f"only LoRA adapters can be trained, and this is {config.peft_type.value}")
+    return config.base_model_name_or_path
+
+
+def _adapter(model: Any, settings: PolicySettings, existing: str | None, seed: int) -> Any:
+    from peft import LoraConfig, PeftModel, get_peft_model
+    from transformers.pytorch_utils import Conv1D
+
+    if existing:
+        adapter = PeftModel.from_pretrained(model, existing, is_trainable=True)
+        rank = adapter.active_peft_config.r
+        if settings.lora_rank not in (0, rank):
+            raise InputError(
+                f"lora_rank is {settings.lora_rank}, but {existing!r} is an adapter of rank {rank}."
+            )
+        return adapter
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+        target_modules=settings.lora_targets or "all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        try:
+            return get_peft_model(model, config)
+        except ValueError as error:
+            raise InputError(f"lora_targets does not suit this model. {summarise(error)}") from None
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device is {name}, but torch sees {torch.cuda.device_count()} CUDA devices.")
+    return device
+
+
+def _dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    # Most CPUs and GPUs before Ampere only emulate bfloat16, which is slower than float32.
+    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.bfloat16 if native else torch.float32

@@ -1,0 +1,98 @@
+"""Sample completions from a local policy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fgrpo.errors import FgrpoError
+from fgrpo.policy.decoding import start_decoding
+from fgrpo.policy.policy import Policy
+from fgrpo.policy.scoring import entropies
+
+
+class Request(NamedTuple):
+    prompt: Sequence[int]
+    count: int
+    stream: tuple[int, ...]  # with its index, the seed of each rollout's own random numbers
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]  # with the stop token, if it was reached
+    finished: bool
+    logprob: float
+    entropy: float  # summed over its tokens
+
+
+@dataclass(frozen=True)
+class LocalSampler:
+    policy: Policy
+    max_new_tokens: int
+    temperature: float = 1.0
+    batch_size: int = 64
+
+    def sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        batches: list[list[tuple[int, int]]] = [[]]
+        for owner, request in enumerate(requests):
+            # Splitting a group would compute its prompt twice, so only one that fits no batch is split.
+            if len(batches[-1]) + request.count > self.batch_size >= request.count:
+                batches.append([])
+            for index in range(request.count):
+                if len(batches[-1]) == self.batch_size:
+                    batches.append([])
+                batches[-1].append((owner, index))
+
+        groups: list[list[Completion]] = [[] for _ in requests]
+        # One autocast scope for the whole loop, so that weights are cast once.
+        with torch.no_grad(), self.policy.autocast():
+            for rows in filter(None, batches):
+                for (owner, _), completion in zip(rows, self._decode(requests, rows), strict=True):
+                    groups[owner].append(completion)
+        return groups
+
+    def _decode(self, requests: Sequence[Request], rows: list[tuple[int, int]]) -> list[Completion]:
+        device, limit = self.policy.device, self.max_new_tokens
+        counts = {owner: len(list(members)) for owner, members in groupby(owner for owner, _ in rows)}
+        decoder = start_decoding(
+            self.policy, [requests[owner].prompt for owner in counts], [*counts.values()]
+        )
+        streams = [np.random.default_rng([*requests[owner].stream, index]) for owner, index in rows]
+        draws = torch.from_numpy(np.stack([stream.random(limit) for stream in streams])).to(device)
+        stop_tokens = torch.tensor(self.policy.stop_tokens, device=device)
+
+        tokens = torch.full((len(rows), limit), -1, device=device)
+        totals = torch.zeros(len(rows), 2, device=device)  # log-probability and entropy
+        alive = torch.arange(len(rows), device=device)
+        for position in range(limit):
+            logprobs = (decoder.logits.float() / self.temperature).log_softmax(-1)
+            chosen = _draw(logprobs, draws[alive, position])
+            tokens[alive, position] = chosen
+            totals[alive] += torch.stack([logprobs.gather(1, chosen[:, None])[:, 0], entropies(logprobs)], 1)
+            going = torch.isin(chosen, stop_tokens, invert=True).nonzero()[:, 0]
+            if len(going) == 0 or position == limit - 1:
+                break
+            if len(going) < len(alive):
+                decoder.keep(going)
+                alive, chosen = alive[going], chosen[going]
+            decoder.advance(chosen)
+
+        if totals.isnan().any():
+            raise FgrpoError("The model's logits are not finite. If training made them so, lower lr.")
+        kept = [row[row >= 0].tolist() for row in tokens.cpu().numpy()]
+        return [
+            Completion(row, row[-1] in self.policy.stop_tokens, logprob, entropy)
+            for row, (logprob, entropy) in zip(kept, totals.tolist(), strict=True)
+        ]
+
+
+def _draw(logprobs: Tensor, uniforms: Tensor) -> Tensor:
+    """Invert each row's distribution at its own uniform number."""
+    # In float32 the running sum would swallow rare tokens, which are what this project is about.
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    chosen = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    return chosen[:, 0].clamp(max=logprobs.shape[1] - 1)

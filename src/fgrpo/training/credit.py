@@ -1,0 +1,44 @@
+"""From a batch's verdicts to the advantage of each rollout."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fgrpo.objective.advantage import focal_weight, group_advantages, overlong_penalties, success_rates
+from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.sampling.groups import Group
+
+
+@dataclass(frozen=True)
+class Credited:
+    group: Group
+    advantages: list[float]  # with the weight applied
+    weight: float
+    silenced: bool  # its rewards differ, and the weight of 0 discards that
+
+    @property
+    def active(self) -> bool:
+        return any(self.advantages)
+
+
+def credit(
+    groups: Sequence[Group], settings: ObjectiveSettings, step: int, max_new_tokens: int
+) -> list[Credited]:
+    rewards = torch.tensor(
+        [[math.nan if v.reward is None else v.reward for v in group.verdicts] for group in groups],
+        dtype=torch.float64,
+    )
+    if settings.overlong_buffer:
+        lengths = torch.tensor([[len(c.tokens) for c in group.completions] for group in groups])
+        rewards -= settings.overlong_penalty * overlong_penalties(
+            lengths, max_new_tokens, settings.overlong_buffer
+        )
+    correct = torch.tensor([[bool(verdict.correct) for verdict in group.verdicts] for group in groups])
+    weights = focal_weight(success_rates(rewards, correct), settings.gamma_at(step))
+    plain = group_advantages(rewards, settings.parts.advantage)
+    return [
+        Credited(group, [weight * a for a in advantages], weight, silenced=weight == 0 and any(advantages))
+        for group, advantages, weight in zip(groups, plain.tolist(), weights.tolist(), strict=True)
+    ]

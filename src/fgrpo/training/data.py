@@ -1,0 +1,141 @@
+"""The problems of a run: which are held out, which can be used, and in what order they come."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from fgrpo.errors import InputError
+from fgrpo.policy.prompts import Renderer
+from fgrpo.tasks.maze import Mazes
+from fgrpo.tasks.problem import Problem, ProblemSet
+from fgrpo.tasks.sources import load_problems
+from fgrpo.training.settings import TrainSettings
+from fgrpo.verifiers.verifier import Verifier
+
+log = logging.getLogger(__name__)
+
+_GENERATED_SAMPLE = 256  # how many generated problems stand for all of them
+
+
+@dataclass(frozen=True)
+class Data:
+    train: ProblemSet
+    held_out: ProblemSet | None
+
+    @property
+    def mazes(self) -> Mazes | None:
+        return self.train.problems if isinstance(self.train.problems, Mazes) else None
+
+    @property
+    def sets(self) -> list[ProblemSet]:
+        return [self.train, self.held_out] if self.held_out else [self.train]
+
+    def each(self, change: Callable[[ProblemSet], ProblemSet]) -> "Data":
+        return Data(change(self.train), change(self.held_out) if self.held_out else None)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for problem in _examined(self.train):
+            digest.update(ascii((problem.prompt, problem.answer)).encode())
+        return digest.hexdigest()
+
+
+def load_data(settings: TrainSettings) -> Data:
+    train = load_problems(settings.data, settings)
+    held_out = load_problems(settings.eval_data, settings) if settings.eval_data else None
+    for problems in filter(None, (train, held_out)):
+        for note in problems.notes:
+            log.warning("%s: %s.", problems.source, note)
+
+    if isinstance(train.problems, Mazes):
+        held_out = held_out or load_problems(f"maze:{train.problems.size}@test")
+    elif settings.holdout:
+        train, held_out = _split(train, settings.holdout)
+    elif held_out and (shared := {p.key for p in train.problems} & {p.key for p in held_out.problems}):
+        log.warning("%d of the prompts in eval_data are in the training data too.", len(shared))
+    if held_out:
+        limit = settings.eval_limit or (settings.holdout if train.generated else None) or None
+        held_out = replace(held_out, problems=held_out.problems[:limit], generated=False)
+    return Data(train, held_out)
+
+
+def answerable(problems: ProblemSet, verifier: Verifier) -> ProblemSet:
+    """Without the problems whose gold answer the verifier cannot read."""
+    if problems.generated:
+        return problems
+    unusable = verifier.unusable_answers(problem.answer for problem in problems.problems)
+    return _without(
+        problems, [p.answer in unusable for p in problems.problems], "a missing or unreadable answer"
+    )
+
+
+def short_enough(problems: ProblemSet, render: Renderer, limit: int) -> ProblemSet:
+    if problems.generated:
+        return problems
+    too_long = [len(render(problem.prompt).tokens) > limit for problem in problems.problems]
+    return _without(problems, too_long, f"a prompt over {limit} tokens")
+
+
+def longest_rollout(problems: ProblemSet, render: Renderer, max_new_tokens: int, context: int | None) -> int:
+    """The most tokens that a prompt and its completion can come to, which must fit the context."""
+    length, name = max((len(render(problem.prompt).tokens), problem.id) for problem in _examined(problems))
+    if context and length + max_new_tokens > context:
+        raise InputError(
+            f"{problems.source}: problem {name} has a prompt of {length} tokens, and with max_new_tokens "
+            f"{max_new_tokens} that exceeds the model's context of {context}. "
+            "Lower max_new_tokens, or leave long prompts out with max_prompt_tokens."
+        )
+    return length + max_new_tokens
+
+
+def draw(problems: Sequence[Problem], stream: tuple[int, ...], start: int, count: int) -> list[Problem]:
+    """Items `start` onward of an endless run of shuffled epochs."""
+    places = (divmod(index, len(problems)) for index in range(start, start + count))
+    return [problems[int(_order(len(problems), (*stream, epoch))[place])] for epoch, place in places]
+
+
+@lru_cache(maxsize=2)
+def _order(size: int, stream: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng(stream).permutation(size)
+
+
+def _examined(problems: ProblemSet) -> Sequence[Problem]:
+    return problems.problems[:_GENERATED_SAMPLE] if problems.generated else problems.problems
+
+
+def _split(problems: ProblemSet, count: int) -> tuple[ProblemSet, ProblemSet]:
+    """By a hash of the prompt: the same for every seed, and a repeated problem stays on one side."""
+    distinct = {problem.key: problem for problem in problems.problems}
+    if count >= len(distinct):
+        raise InputError(
+            f"holdout is {count}, but {problems.source} has only {len(distinct)} distinct problems."
+        )
+    keys = sorted(distinct, key=lambda key: hashlib.sha256(ascii(key).encode()).digest())[:count]
+    held = {key: distinct[key] for key in keys}
+    train = [problem for problem in problems.problems if problem.key not in held]
+    return replace(problems, problems=train), replace(problems, problems=list(held.values()))
+
+
+def _without(problems: ProblemSet, faulty: list[bool], fault: str) -> ProblemSet:
+    ids = [problem.id for problem, bad in zip(problems.problems, faulty, strict=True) if bad]
+    if len(ids) == len(faulty):
+        raise InputError(
+            f"{problems.source}: every problem has {fault}. `fgrpo inspect` shows what was read."
+        )
+    if ids:
+        shown = ", ".join(ids[:10]) + (", ..." if len(ids) > 10 else "")
+        log.warning(
+            "%s: left out %d of %d problems for %s (ids %s).",
+            problems.source,
+            len(ids),
+            len(faulty),
+            fault,
+            shown,
+        )
+    return replace(
+        problems, problems=[p for p, bad in zip(problems.problems, faulty, strict=True) if not bad]
+    )

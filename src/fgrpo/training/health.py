@@ -1,0 +1,68 @@
+"""Notice when a run is not learning, and say why."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from fgrpo.errors import InputError
+from fgrpo.training.credit import Credited
+
+log = logging.getLogger(__name__)
+
+_FAILED_STEPS = 3  # in a row, with no verdict at all, before the run stops
+
+
+class Health:
+    def __init__(self, idle_steps: int) -> None:
+        self._idle_steps = idle_steps
+        self._idle: list[Mapping[str, Any]] = []
+        self._failed_steps = 0
+        self._said: set[str] = set()
+
+    def observe(self, batch: Sequence[Credited], metrics: Mapping[str, Any]) -> None:
+        failures = [v.failure for item in batch for v in item.group.verdicts if v.failure is not None]
+        self._failed_steps = self._failed_steps + 1 if len(failures) == metrics["rollouts"] else 0
+        if self._failed_steps == _FAILED_STEPS:
+            raise InputError(f"The verifier failed on every rollout of {_FAILED_STEPS} steps: {failures[-1]}")
+        for failure in failures:
+            self._once(
+                failure.partition(":")[0],
+                f"The verifier failed on a rollout (counted in verifier_failures): {failure}",
+            )
+        if any(item.silenced for item in batch):
+            self._once(
+                "silenced",
+                "A group in which every rollout is correct has focal weight 0, so its length and format rewards "
+                "teach nothing. They still act in every other group.",
+            )
+        self._idle = [] if metrics["active_groups"] else [*self._idle, metrics]
+        rounds, rest = divmod(len(self._idle), self._idle_steps)
+        if rest == 0 and rounds.bit_count() == 1:  # after 10 steps, 20, 40...
+            log.warning(
+                "No group has been active for %d steps, so rewards teach nothing. %s",
+                len(self._idle),
+                self._why(),
+            )
+
+    def _why(self) -> str:
+        def mean(name: str) -> float:
+            return fmean(row[name] for row in self._idle)
+
+        if max(mean("unscored"), mean("verifier_failures")) > mean("rollouts") / 2:
+            return "Most rollouts get no verdict: check the verifier."
+        if mean("success_rate") > 0.95:
+            return "Nearly every rollout is correct: use harder problems."
+        if mean("success_rate") > 0 or mean("entropy") < 0.01:
+            return "The rollouts of a prompt all end alike: raise temperature or group_size, or lower lr."
+        if mean("truncated") > 0.5:
+            return f"No rollout is correct, and {mean('truncated'):.0%} hit the token limit: raise max_new_tokens."
+        return (
+            "No rollout is correct. Check in rollouts.jsonl that answers come in a form the verifier finds; if they "
+            "do, use easier problems, a stronger model or a larger group_size."
+        )
+
+    def _once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            log.warning("%s", message)

@@ -1,0 +1,135 @@
+"""The one training loop: problems, groups, verdicts, advantages, update."""
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from fgrpo.errors import InputError
+from fgrpo.evaluation.heldout import exact_evaluation, sampled_evaluation
+from fgrpo.policy.maze_models import spells_mazes
+from fgrpo.sampling.groups import Group, Purpose, Roller
+from fgrpo.training.checkpoint import Position, restore_checkpoint, save_checkpoint
+from fgrpo.training.credit import credit
+from fgrpo.training.data import Data, draw
+from fgrpo.training.folder import RunFolder, append_rows
+from fgrpo.training.health import Health
+from fgrpo.training.metrics import batch_metrics, rollout_rows
+from fgrpo.training.progress import progress
+from fgrpo.training.settings import TrainSettings
+from fgrpo.training.trackers import tracking
+from fgrpo.training.update import Learner
+from fgrpo.verifiers.maze import MazeGrader
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Trainer:
+    settings: TrainSettings
+    folder: RunFolder
+    data: Data
+    roller: Roller
+
+    def __post_init__(self) -> None:
+        """Pick up from the newest checkpoint, if there is one. Nothing is written yet."""
+        sampler = self.roller.sampler
+        # Built first, because it takes the starting weights as the KL reference.
+        self._learner = Learner(sampler.policy, self.settings, sampler.max_new_tokens)
+        self._health = Health(self.settings.idle_steps)
+        fingerprint = self.data.fingerprint()
+        restored = restore_checkpoint(self.folder.checkpoints, sampler.policy, self._learner.optimizer)
+        self._position = restored or Position(fingerprint)
+        if self._position.data_fingerprint != fingerprint:
+            raise InputError(
+                f"Cannot resume: the problems in {self.settings.data} have changed since the run began."
+            )
+        if self._position.step > self.settings.steps:
+            raise InputError(
+                f"steps is {self.settings.steps}, but the run is already at step {self._position.step}."
+            )
+
+    def run(self) -> None:
+        settings, folder, position = self.settings, self.folder, self._position
+        start = position.step
+        if start:
+            log.info("Resuming after step %d.", start)
+        folder.rewind(start or -1)
+        with (
+            tracking(settings, folder.path, start and start + 1) as track,
+            progress(folder.path.name, start, settings.steps) as advance,
+        ):
+            if start == 0:
+                track(self._evaluate(), 0)
+            while position.step < settings.steps:
+                position.step += 1
+                metrics = self._step()
+                append_rows(folder.metrics, [{"step": position.step, **metrics}])
+                advance(
+                    "success {success_rate:.2f}  active {active_groups:.2f}  entropy {entropy:.2f}".format(
+                        **metrics
+                    )
+                )
+                evaluation = self._evaluate() if self._due(settings.eval_every) else {}
+                track({f"train/{name}": value for name, value in metrics.items()} | evaluation, position.step)
+                if settings.save_every and self._due(settings.save_every):
+                    policy, optimizer = self.roller.sampler.policy, self._learner.optimizer
+                    save_checkpoint(
+                        folder.checkpoints, position, policy, optimizer, settings.keep_checkpoints
+                    )
+
+    def _step(self) -> dict[str, Any]:
+        settings, step = self.settings, self._position.step
+        began = time.perf_counter()
+        sampled = credit(self._sample(), settings, step, self.roller.sampler.max_new_tokens)
+        batch = sampled
+        if settings.dynamic_sampling:
+            batch = [item for item in sampled if item.group.mixed][: settings.prompts_per_step]
+            if len(batch) < settings.prompts_per_step:
+                log.warning(
+                    "Step %d: dynamic sampling found %d mixed groups of the %d wanted in %d rounds, so the step is smaller.",
+                    *(step, len(batch), settings.prompts_per_step, settings.dynamic_sampling_rounds),
+                )
+        metrics = batch_metrics(sampled)
+        append_rows(self.folder.rollouts, rollout_rows(sampled, step, settings.log_groups))
+        self._health.observe(sampled, metrics)
+        metrics |= self._learner.update(batch, step)
+        return {"seconds": time.perf_counter() - began, **metrics, "gamma": settings.gamma_at(step)}
+
+    def _sample(self) -> list[Group]:
+        """One batch; under dynamic sampling, more until they hold a batch's worth of mixed groups."""
+        settings, position, size = self.settings, self._position, self.settings.prompts_per_step
+        groups: list[Group] = []
+        for _ in range(settings.dynamic_sampling_rounds if settings.dynamic_sampling else 1):
+            first = position.problems_drawn
+            position.problems_drawn += size
+            problems = draw(self.data.train.problems, (settings.seed, Purpose.DATA_ORDER), first, size)
+            streams = [(settings.seed, Purpose.ROLLOUTS, first + index) for index in range(size)]
+            groups += self.roller.roll(problems, settings.group_size, streams, position.step)
+            if sum(group.mixed for group in groups) >= size:
+                break
+        return groups
+
+    def _evaluate(self) -> dict[str, float]:
+        """Write an evaluation down, and return it under the trackers' names."""
+        if self.data.held_out is None:
+            return {}
+        settings, roller, step, problems = (
+            self.settings,
+            self.roller,
+            self._position.step,
+            self.data.held_out.problems,
+        )
+        if isinstance(roller.verifier.grader, MazeGrader) and spells_mazes(roller.sampler.policy.tokenizer):
+            result = exact_evaluation(roller, problems, settings.micro_batch_tokens)
+        else:
+            result = sampled_evaluation(roller, problems, settings.eval_samples, settings.seed, step)
+        append_rows(self.folder.evals, [{"step": step, **result}])
+        values = result["pass_at_k"]
+        shown = [k for k in values if k in ("1", "8", "256", str(result["samples"]))]
+        log.info("Held out, step %d:  %s", step, "  ".join(f"pass@{k} {values[k]:.1%}" for k in shown))
+        return {f"eval/pass_at_{k}": value for k, value in values.items()}
+
+    def _due(self, every: int) -> bool:
+        step = self._position.step
+        return step == self.settings.steps or (every > 0 and step % every == 0)

@@ -1,0 +1,42 @@
+"""Progress on stderr: a bar on a terminal, and an occasional line in a log file."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_SECONDS_BETWEEN_LINES = 15
+
+
+@contextmanager
+def progress(label: str, done: int, total: int) -> Iterator[Callable[[str], None]]:
+    """Yields a function to call after each step, with a few words on how it went."""
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        TextColumn("{task.fields[status]}", markup=False),
+        console=console,
+        redirect_stdout=False,
+        speed_estimate_period=3600,  # a step may take minutes
+        disable=not console.is_terminal or done >= total,
+    )
+    task = bar.add_task(label, total=total, completed=done, status="")
+    last_line = -float("inf")
+
+    def advance(status: str) -> None:
+        nonlocal done, last_line
+        done += 1
+        bar.update(task, completed=done, status=status)
+        if not console.is_terminal and (
+            done == total or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
+        ):
+            last_line = time.monotonic()
+            console.print(f"{label} {done}/{total}  {status}")
+
+    with bar:
+        yield advance

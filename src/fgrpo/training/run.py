@@ -1,0 +1,130 @@
+"""`fgrpo.train`: check everything that can be checked, set a run up, and leave a model."""
+
+import logging
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from fgrpo.errors import InputError
+from fgrpo.policy import maze_models
+from fgrpo.policy.paths import choose_path
+from fgrpo.policy.policy import Policy
+from fgrpo.policy.prompts import Renderer
+from fgrpo.policy.storage import load_policy, save_merged, save_policy
+from fgrpo.sampling.groups import Roller
+from fgrpo.sampling.local import LocalSampler
+from fgrpo.training.data import Data, answerable, load_data, longest_rollout, short_enough
+from fgrpo.training.folder import RunFolder, read_rows, replacing
+from fgrpo.training.loop import Trainer
+from fgrpo.training.recipe import config_text, resolve_settings
+from fgrpo.training.settings import TrainSettings
+from fgrpo.training.trackers import check_installed
+from fgrpo.training.warmup import warm_up
+from fgrpo.verifiers.verifier import Verifier
+
+log = logging.getLogger(__name__)
+
+DEFAULT_NEW_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    out: Path
+    model: Path
+    metrics: list[dict[str, Any]]
+    evals: list[dict[str, Any]]
+
+
+def train(recipe: str | PathLike[str] | None = None, *, resume: bool = False, **settings: Any) -> Run:
+    """Train a model, as `fgrpo train` does.
+
+    Args:
+        recipe: A YAML file of settings.
+        resume: Continue the run in `out` from its newest checkpoint.
+        **settings: Any recipe key, overriding the recipe. `verifier` may also be a function.
+
+    Returns:
+        The run's folder (`out`), its model's folder (`model`), and the rows of its `metrics` and `evals`.
+    """
+    function = settings["verifier"] if callable(settings.get("verifier")) else None
+    resolved = resolve_settings(recipe, settings, resume)
+    check_installed(resolved.log_to)
+    folder = RunFolder(resolved.out)
+    with folder.claimed(resume):
+        data = load_data(resolved)
+        with Verifier(function or _verifier_name(resolved, data), resolved) as verifier:
+            policy = _train(resolved, folder, data, verifier)
+        if policy.adapter:
+            with replacing(folder.adapter) as draft:
+                save_policy(policy, draft)
+        with replacing(folder.model) as draft:
+            (save_merged if policy.adapter else save_policy)(policy, draft)
+    return Run(folder.path, folder.model, read_rows(folder.metrics), read_rows(folder.evals))
+
+
+def _train(settings: TrainSettings, folder: RunFolder, data: Data, verifier: Verifier) -> Policy:
+    max_new_tokens = settings.max_new_tokens or (
+        data.mazes.longest_completion if data.mazes else DEFAULT_NEW_TOKENS
+    )
+    if settings.overlong_buffer > max_new_tokens:
+        raise InputError(f"overlong_buffer cannot exceed max_new_tokens, which is {max_new_tokens}.")
+    if settings.sft_steps and not data.mazes:
+        raise InputError("sft_steps needs the solved problems of a maze, such as --data maze:11.")
+    data = data.each(lambda problems: answerable(problems, verifier))
+
+    warmed = folder.base.exists()
+    policy = _starting_policy(settings, str(folder.base) if warmed else settings.model, data, max_new_tokens)
+    render = Renderer(policy.tokenizer, settings)
+    if limit := settings.max_prompt_tokens:
+        data = data.each(lambda problems: short_enough(problems, render, limit))
+    longest = max(
+        longest_rollout(problems, render, max_new_tokens, policy.context_length) for problems in data.sets
+    )
+    obstacle = choose_path(policy, longest, settings.share_prefix)
+    _describe(policy, data, obstacle)
+
+    sampler = LocalSampler(policy, max_new_tokens, settings.temperature, settings.sampling_batch_size)
+    roller = Roller(render, sampler, verifier, settings.data)
+    if settings.sft_steps and not warmed:
+        folder.write_config(config_text(settings))
+        warm_up(roller, data.train.problems, settings)
+        with replacing(folder.base) as draft:
+            save_policy(policy, draft)
+    trainer = Trainer(settings, folder, data, roller)
+    folder.write_config(config_text(settings))
+    trainer.run()
+    return policy
+
+
+def _starting_policy(settings: TrainSettings, source: str, data: Data, max_new_tokens: int) -> Policy:
+    if not source.startswith(maze_models.PREFIX):
+        return load_policy(settings, source, settings.seed)
+    if settings.lora_rank:
+        raise InputError(f"{source} is a new model with random weights, which leaves LoRA nothing to adapt.")
+    prompt_length = max(len(problems.problems[0].prompt) for problems in data.sets)
+    with TemporaryDirectory() as scratch:
+        maze_models.create(source, prompt_length + max_new_tokens, settings.seed, Path(scratch))
+        return load_policy(settings, scratch)
+
+
+def _verifier_name(settings: TrainSettings, data: Data) -> str:
+    name = settings.verifier or data.train.verifier
+    if name is None:
+        raise InputError(
+            f"{settings.data} ({data.train.layout}) has no answers that a built-in verifier can check. "
+            "Name their column with --answer-column, or pass --verifier FILE.py:FUNCTION."
+        )
+    return name
+
+
+def _describe(policy: Policy, data: Data, obstacle: str | None) -> None:
+    held_out = f", {len(data.held_out.problems):,} held out" if data.held_out else ""
+    log.info("%s problems%s: %s.", f"{len(data.train.problems):,}", held_out, data.train.layout)
+    weights = sum(weight.numel() for weight in policy.trainable().values())
+    path = f"on the plain path, because {obstacle}" if obstacle else "with shared prefixes"
+    precision = str(policy.dtype).removeprefix("torch.")
+    log.info("Training %s weights on %s in %s, %s.", f"{weights:,}", policy.device, precision, path)

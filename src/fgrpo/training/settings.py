@@ -1,0 +1,129 @@
+"""Every setting of a run. The keys are flat: a recipe key, a flag and a keyword argument share one name."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.policy.settings import PolicySettings, PromptSettings
+from fgrpo.sampling.settings import SamplingSettings
+from fgrpo.settings import Settings
+from fgrpo.tasks.settings import ColumnSettings
+from fgrpo.verifiers.settings import VerifierSettings
+
+
+class RunSettings(Settings):
+    """Run"""
+
+    data: str = Field(min_length=1)
+    """The training problems: a file, a hub dataset NAME[:CONFIG][@SPLIT], or maze:SIZE."""
+    out: str = Field(min_length=1)
+    """The run's folder."""
+    steps: int = Field(100, ge=0)
+    """Batches to sample and learn from."""
+    prompts_per_step: int = Field(8, ge=1)
+    """Problems in a batch."""
+    group_size: int = Field(8, ge=2)
+    """Rollouts of each problem."""
+    updates_per_step: int = Field(1, ge=1)
+    """Mini-batch updates on each batch. Clipping acts only from the second on."""
+    dynamic_sampling: bool = False
+    """DAPO's dynamic sampling: replace groups that are all right or all wrong."""
+    dynamic_sampling_rounds: int = Field(10, ge=1)
+    """The most batches that dynamic sampling draws for one step."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the data order, the samples and any new weights."""
+
+
+class OptimizerSettings(Settings):
+    """Optimizer"""
+
+    lr: float = Field(1e-6, ge=0)
+    """AdamW's learning rate. LoRA usually needs ten times that of full fine-tuning."""
+    lr_warmup_steps: int = Field(0, ge=0)
+    """Steps over which the learning rate rises to lr; it then stays there."""
+    weight_decay: float = Field(0.01, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """The gradient is scaled down to this norm."""
+
+
+class WarmUpSettings(Settings):
+    """Supervised warm-up (mazes)"""
+
+    sft_steps: int = Field(0, ge=0)
+    """Steps of supervised training on solved mazes, before RL."""
+    sft_batch_size: int = Field(32, ge=1)
+    """Mazes in a supervised step."""
+    sft_lr: float = Field(1e-3, gt=0)
+    """The supervised learning rate."""
+
+
+class MonitorSettings(Settings):
+    """Evaluation, logs and checkpoints"""
+
+    eval_data: str | None = None
+    """Held-out problems; for a maze, its test split unless set."""
+    holdout: int = Field(0, ge=0)
+    """Take this many problems out of data to evaluate on, in place of eval_data."""
+    eval_every: int = Field(50, ge=0)
+    """Steps between evaluations, besides those before the first step and after the last; 0 for only those."""
+    eval_samples: int = Field(8, ge=1)
+    """Samples of each held-out problem, and so the largest k."""
+    eval_limit: int | None = Field(None, ge=1)
+    """Evaluate on only the first so many held-out problems."""
+    save_every: int = Field(50, ge=0)
+    """Steps between checkpoints, besides one after the last step; 0 for none at all."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the newest checkpoints stay."""
+    log_groups: int = Field(1, ge=0)
+    """Groups of each step whose rollouts go to rollouts.jsonl."""
+    log_to: list[Literal["tensorboard", "wandb", "trackio"]] = Field(default_factory=list)
+    """Trackers to log to, besides the run's own files."""
+    idle_steps: int = Field(10, ge=1)
+    """Warn after this many steps in a row with no active group."""
+
+
+ROOMS = (
+    RunSettings,
+    PolicySettings,
+    ObjectiveSettings,
+    OptimizerSettings,
+    SamplingSettings,
+    PromptSettings,
+    ColumnSettings,
+    VerifierSettings,
+    MonitorSettings,
+    WarmUpSettings,
+)
+
+
+class TrainSettings(
+    WarmUpSettings,
+    MonitorSettings,
+    VerifierSettings,
+    ColumnSettings,
+    PromptSettings,
+    SamplingSettings,
+    OptimizerSettings,
+    ObjectiveSettings,
+    PolicySettings,
+    RunSettings,
+):
+    @field_validator("log_to", "lora_targets", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        items = [value] if isinstance(value, str) else value
+        if isinstance(items, list | tuple):
+            return [name.strip() for item in items for name in str(item).split(",")]
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.updates_per_step > self.prompts_per_step:
+            raise ValueError(
+                "updates_per_step cannot exceed prompts_per_step: a mini-batch holds whole groups."
+            )
+        if self.holdout and self.eval_data:
+            raise ValueError("Set holdout or eval_data, not both.")
+        return self

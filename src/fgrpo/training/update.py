@@ -1,0 +1,150 @@
+"""Learn from one batch: mini-batch updates, each summed over micro-batches."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fgrpo.errors import FgrpoError
+from fgrpo.objective.loss import Tokens, policy_loss, token_shares
+from fgrpo.policy.packing import Branches
+from fgrpo.policy.policy import Policy
+from fgrpo.policy.scoring import micro_batches, score
+from fgrpo.training.credit import Credited
+from fgrpo.training.settings import TrainSettings
+
+
+class Optimizer(torch.optim.AdamW):
+    """AdamW with gradient clipping, which also steps when nothing was back-propagated."""
+
+    def __init__(self, policy: Policy, lr: float, weight_decay: float, max_grad_norm: float) -> None:
+        self._weights = list(policy.trainable().values())
+        self._max_grad_norm = max_grad_norm
+        super().__init__(self._weights, lr=lr, weight_decay=weight_decay, fused=True)
+
+    def apply(self, lr: float) -> float:
+        """Take a step and clear the gradient. Returns its norm before clipping."""
+        for weight in self._weights:
+            # AdamW passes over a weight with no gradient; on a zero one, momentum and decay go on.
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        norm = torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm)
+        if not norm.isfinite():
+            raise FgrpoError(
+                "The gradient is not finite, so the run stops before it reaches the weights. Lower lr."
+            )
+        self.param_groups[0]["lr"] = lr
+        self.step()
+        self.zero_grad()
+        return float(norm)
+
+
+@dataclass
+class _Pass:
+    """A micro-batch. Its tensors have a value for each token."""
+
+    batch: list[Branches]
+    oversized: bool
+    advantages: Tensor
+    shares: Tensor
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+
+
+class Learner:
+    def __init__(self, policy: Policy, settings: TrainSettings, max_new_tokens: int) -> None:
+        self._policy = policy
+        self._settings = settings
+        self._max_new_tokens = max_new_tokens
+        self.optimizer = Optimizer(policy, settings.lr, settings.weight_decay, settings.max_grad_norm)
+        self._reference = (
+            {n: w.detach().clone() for n, w in policy.trainable().items()} if settings.kl_coef else None
+        )
+
+    def update(self, batch: Sequence[Credited], step: int) -> dict[str, float]:
+        settings = self._settings
+        # Mini-batches are formed before anything is skipped, so that skipping changes no update.
+        cuts = np.array_split(np.arange(len(batch)), settings.updates_per_step)
+        mini_batches = [self._plan([batch[index] for index in cut]) for cut in cuts if len(cut)]
+        self._score_fixed_policies(mini_batches)
+
+        lr = settings.lr * min(1, step / max(1, settings.lr_warmup_steps))
+        sums: Counter[str] = Counter()
+        for passes in mini_batches:
+            for one in passes:
+                sums.update(self._backward(one))
+            sums.update({"grad_norm": self.optimizer.apply(lr)})
+        means = ("loss", "grad_norm", "kl") if self._reference else ("loss", "grad_norm")
+        return {
+            **{name: sums[name] / max(1, len(mini_batches)) for name in means},
+            "clip_share": sums["clipped"] / max(1, sums["credited"]),
+            "lr": lr,
+        }
+
+    def _plan(self, groups: Sequence[Credited]) -> list[_Pass]:
+        settings, device = self._settings, self._policy.device
+        lengths = torch.tensor(
+            [
+                [
+                    len(c.tokens) if c.finished or not settings.mask_truncated else 0
+                    for c in item.group.completions
+                ]
+                for item in groups
+            ]
+        )
+        shares = token_shares(lengths.flatten(), settings.parts.aggregation, self._max_new_tokens).view_as(
+            lengths
+        )
+        advantages = torch.tensor([item.advantages for item in groups])
+        needed = lengths > 0
+        if not (settings.kl_coef or settings.entropy_coef):
+            needed &= advantages != 0  # the rest add to the denominator and nothing else
+        batch = [
+            Branches(
+                item.group.prompt.tokens,
+                [c.tokens for c, k in zip(item.group.completions, keep, strict=True) if k],
+            )
+            for item, keep in zip(groups, needed.tolist(), strict=True)
+        ]
+        lengths, advantages, shares = lengths[needed], advantages[needed], shares[needed]
+        return [
+            _Pass(
+                part.batch,
+                part.tokens > settings.micro_batch_tokens,
+                advantages[part.rollouts].repeat_interleave(lengths[part.rollouts]).to(device),
+                shares[part.rollouts].repeat_interleave(lengths[part.rollouts]).to(device),
+            )
+            for part in micro_batches(self._policy, batch, settings.micro_batch_tokens)
+        ]
+
+    @torch.no_grad()
+    def _score_fixed_policies(self, mini_batches: list[list[_Pass]]) -> None:
+        # The first mini-batch meets the policy that sampled it, so it is its own old policy.
+        for one in (one for passes in mini_batches[1:] for one in passes):
+            one.old_logprobs = score(self._policy, one.batch, self._settings.temperature).logprobs
+        if self._reference:
+            with self._policy.using(self._reference):
+                for one in (one for passes in mini_batches for one in passes):
+                    one.reference_logprobs = score(
+                        self._policy, one.batch, self._settings.temperature
+                    ).logprobs
+
+    def _backward(self, one: _Pass) -> dict[str, float]:
+        settings = self._settings
+        with self._policy.recomputing(settings.activation_checkpointing or one.oversized):
+            scores = score(self._policy, one.batch, settings.temperature, entropy=settings.entropy_coef > 0)
+        old = scores.logprobs.detach() if one.old_logprobs is None else one.old_logprobs
+        tokens = Tokens(
+            scores.logprobs, old, one.advantages, one.shares, one.reference_logprobs, scores.entropy
+        )
+        loss = policy_loss(tokens, settings)
+        loss.value.backward()
+        return {
+            "loss": loss.value.item(),
+            "kl": loss.kl.item(),
+            "clipped": loss.clipped_tokens.item(),
+            "credited": one.advantages.count_nonzero().item(),
+        }

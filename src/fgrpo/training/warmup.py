@@ -1,0 +1,29 @@
+"""Supervised training on solved problems, so that RL starts from a model that sometimes succeeds."""
+
+from collections.abc import Sequence
+
+from fgrpo.evaluation.heldout import solutions
+from fgrpo.policy.scoring import micro_batches, score
+from fgrpo.sampling.groups import Purpose, Roller
+from fgrpo.tasks.problem import Problem
+from fgrpo.training.data import draw
+from fgrpo.training.progress import progress
+from fgrpo.training.settings import TrainSettings
+from fgrpo.training.update import Optimizer
+
+
+def warm_up(roller: Roller, problems: Sequence[Problem], settings: TrainSettings) -> None:
+    policy, size = roller.sampler.policy, settings.sft_batch_size
+    optimizer = Optimizer(policy, settings.sft_lr, settings.weight_decay, settings.max_grad_norm)
+    with progress("warm-up", 0, settings.sft_steps) as advance:
+        for step in range(settings.sft_steps):
+            batch = solutions(roller, draw(problems, (settings.seed, Purpose.WARM_UP), step * size, size))
+            tokens = sum(len(completions[0]) for _, completions in batch)
+            total = 0.0
+            for part in micro_batches(policy, batch, settings.micro_batch_tokens):
+                with policy.recomputing(settings.activation_checkpointing):
+                    loss = -score(policy, part.batch).logprobs.sum() / tokens
+                loss.backward()
+                total += loss.item()
+            optimizer.apply(settings.sft_lr)
+            advance(f"loss {total:.3f}")

@@ -1,0 +1,132 @@
+"""The user's own reward function, in TRL's signature, verl's, or the plain `(completion, answer)`."""
+
+import asyncio
+import inspect
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from fgrpo.errors import InputError, suggestion, summarise
+from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
+
+RewardFunction = Callable[..., Any]
+_SIGNATURES = (
+    "f(completion, answer), TRL's f(completions, **columns) "
+    "or verl's f(data_source, solution_str, ground_truth, extra_info)"
+)
+
+
+class CustomGrader(Grader):
+    failure_reward = None  # what a wrong answer earns on the user's scale is unknown
+    needs_answer = False
+
+    def __init__(self, function: RewardFunction) -> None:
+        self._function = function
+        self._parameters = inspect.signature(function).parameters
+        self.whole_groups = bool({"completions", "prompts", "completion_ids"} & set(self._parameters))
+        self._arguments = _verl_arguments if "solution_str" in self._parameters else _plain_arguments
+        if not (self.whole_groups or {"solution_str", "completion"} & set(self._parameters)):
+            raise InputError(
+                f"The verifier's parameters ({', '.join(self._parameters)}) match none of {_SIGNATURES}."
+            )
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        if not self.whole_groups:
+            return [_verdict(self._call(self._arguments(attempt))) for attempt in attempts]
+        results = self._call(_trl_arguments(attempts))
+        if (
+            isinstance(results, Mapping | str)
+            or not hasattr(results, "__len__")
+            or len(results) != len(attempts)
+        ):
+            raise ValueError(f"it must return a list with a reward for each completion, not {results!r:.60}")
+        return [_verdict(result) for result in results]
+
+    def _call(self, offered: dict[str, Any]) -> Any:
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()):
+            offered = {name: value for name, value in offered.items() if name in self._parameters}
+        result = self._function(**offered)
+        if not inspect.iscoroutine(result):
+            return result
+        with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread's event loop is taken
+            return thread.submit(asyncio.run, result).result()
+
+
+def load_function(spec: str) -> RewardFunction:
+    """Run the file of `FILE.py:FUNCTION`, and return the function."""
+    file, _, name = spec.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    found = spec_from_file_location(f"fgrpo_verifier_{path.stem}", path)
+    if not path.is_file() or found is None or found.loader is None:
+        raise InputError(f"There is no verifier file {file!r}.")
+    module = sys.modules[found.name] = module_from_spec(found)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # it may import its neighbours
+    try:
+        found.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"The verifier file {file} failed to load. {summarise(error)}") from error
+    if not callable(function := getattr(module, name, None)):
+        raise InputError(f"{file} has no function {name!r}.{suggestion(name, vars(module))}")
+    return function
+
+
+def _plain_arguments(attempt: Attempt) -> dict[str, Any]:
+    own = {"completion": attempt.completion, "answer": attempt.answer, "prompt": attempt.prompt}
+    return {**attempt.row, **own, "finished": attempt.finished}
+
+
+def _verl_arguments(attempt: Attempt) -> dict[str, Any]:
+    row = attempt.row
+    reward_model = row.get("reward_model")
+    return {
+        "data_source": row.get("data_source", attempt.source),
+        "solution_str": attempt.completion,
+        "ground_truth": reward_model.get("ground_truth")
+        if isinstance(reward_model, Mapping)
+        else attempt.answer,
+        "extra_info": dict(row.get("extra_info") or row),
+    }
+
+
+def _trl_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
+    first = attempts[0]  # a call never spans problems
+    columns = {"answer": first.answer, **first.row}
+    chat = not isinstance(first.prompt, str)
+    return {
+        **{
+            name: [value] * len(attempts)
+            for name, value in columns.items()
+            if name not in ("prompt", "completion")
+        },
+        "prompts": [first.prompt] * len(attempts),
+        "completions": [
+            [{"role": "assistant", "content": a.completion}] if chat else a.completion for a in attempts
+        ],
+        "completion_ids": [list(attempt.tokens) for attempt in attempts],
+        "trainer_state": SimpleNamespace(global_step=max(0, first.step - 1)),
+        # TRL's hooks into its own logs, which a function may call unconditionally.
+        "log_extra": lambda *_, **__: None,
+        "log_metric": lambda *_, **__: None,
+    }
+
+
+def _verdict(result: Any) -> Verdict:
+    correct = None
+    if isinstance(result, Mapping):
+        correct = result.get("correct", result.get("acc"))
+        if correct is None and not {"reward", "score"} & set(result):
+            raise ValueError(f"it returned a dict with no 'reward', 'score' or 'correct': {list(result)}")
+        if correct not in (None, 0, 1):
+            raise ValueError(f"'correct' must be true or false, not {correct!r:.60}")
+        result = result.get("reward", result.get("score", correct))
+    if result is not None and (not hasattr(result, "__float__") or math.isinf(result)):
+        raise ValueError(f"a reward must be a finite number or None, not {result!r:.60}")
+    if result is None or math.isnan(result):
+        return Verdict(None)
+    return Verdict(float(result), None if correct is None else bool(correct))

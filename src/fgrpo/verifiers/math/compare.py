@@ -1,0 +1,139 @@
+"""Whether two answers say the same. Numbers are compared exactly; algebra is left to math-verify."""
+
+import re
+from typing import Any
+
+import sympy
+from math_verify import verify
+
+from fgrpo.verifiers.math.notation import numeral
+from fgrpo.verifiers.math.structure import SET, TUPLE, UNION, Answer, Named, Several, Value, parse, read
+
+_DIGITS = 120  # for irrational numbers, which then count as equal from 100 digits on
+
+
+def equivalent(gold: str, given: str, tolerance: float = 0.0) -> bool:
+    expected, found = read(gold), read(given)
+    return (
+        expected is not None and found is not None and _same(expected, found, sympy.Rational(str(tolerance)))
+    )
+
+
+def _same(gold: Answer, given: Answer, tolerance: Any) -> bool:
+    if gold == given:
+        return True
+    if isinstance(gold, Named) and isinstance(given, Named) and gold.name == given.name:
+        return _same(gold.value, given.value, tolerance)
+    if _is_relation(gold) or (isinstance(gold, Named) and isinstance(given, Named)):
+        return _same_statement(gold, given)
+    if _is_relation(given):
+        if _same_statement(gold, given):
+            return True
+        # `a + b = 5 + 4 = 9` answers 9.
+        sides = re.split(r"(?<![<>!])=", given.text)
+        last = read(sides[-1]) if len(sides) > 1 and not re.search(r"[<>]|\\[lgn]e", given.text) else None
+        return last is not None and not isinstance(gold, Named) and _same(gold, last, tolerance)
+    if isinstance(gold, Named):
+        return _same(gold.value, given, tolerance)
+    if isinstance(given, Named):
+        return _same(gold, given.value, tolerance)
+    if isinstance(gold, Value) and isinstance(given, Value):
+        return _same_value(gold, given, tolerance)
+    if isinstance(gold, Several) and isinstance(given, Several):
+        return _same_items(gold, given, tolerance)
+    return False
+
+
+def _same_items(gold: Several, given: Several, tolerance: Any) -> bool:
+    if len(gold.items) != len(given.items):
+        return False
+    if {gold.kind, given.kind} <= {SET, TUPLE} and _has_unknowns(gold) != _has_unknowns(given):
+        ordered = True  # `x=1, y=2` against `1, 2` or `(1, 2)`
+    elif gold.kind == given.kind or (gold.kind, given.kind) == (TUPLE, SET):
+        ordered = gold.kind not in (SET, UNION)
+    else:
+        return False
+    if ordered:
+        return all(_same(a, b, tolerance) for a, b in zip(gold.items, given.items, strict=True))
+    left = list(given.items)
+    for item in gold.items:
+        match = (
+            item if item in left else next((other for other in left if _same(item, other, tolerance)), None)
+        )
+        if match is None:
+            return False
+        left.remove(match)
+    return True
+
+
+def _has_unknowns(answer: Several) -> bool:
+    return len({item.name for item in answer.items if isinstance(item, Named)}) > 1
+
+
+def _same_value(gold: Value, given: Value, tolerance: Any) -> bool:
+    a, b = gold.expression, given.expression
+    if a is None or b is None:
+        # The qualifier (a base, or p.m.) may be left unsaid, but not contradicted.
+        (digits, kind), (other_digits, other_kind) = (numeral(v.text) or (v.text, "") for v in (gold, given))
+        return digits.casefold() == other_digits.casefold() and (
+            kind == other_kind or not (kind and other_kind)
+        )
+    if gold.text.isalpha() and len(gold.text) > 2 and gold.text.casefold() == given.text.casefold():
+        return True
+    if _same_expression(a, b, tolerance):
+        return True
+    # 50% answers both "what percentage?" and "what share?".
+    if gold.percent == given.percent:
+        return False
+    return (
+        _same_expression(a / 100, b, tolerance) if gold.percent else _same_expression(a, b / 100, tolerance)
+    )
+
+
+def _same_expression(gold: Any, given: Any, tolerance: Any) -> bool:
+    if not (isinstance(gold, sympy.Expr) and isinstance(given, sympy.Expr)):
+        return _verify(gold, given)
+    gold, given = (_constants(expression).doit() for expression in (gold, given))
+    if gold == given:
+        return True
+    if not (gold.is_number and given.is_number):
+        # math-verify rounds tiny differences to zero, and takes `x` and `X` for one symbol.
+        return bool(sympy.simplify(gold - given) == 0)
+    if not (gold.is_finite and given.is_finite):
+        return False
+    if not (gold.is_Rational and given.is_Rational):
+        gold, given, tolerance = (
+            gold.evalf(_DIGITS),
+            given.evalf(_DIGITS),
+            tolerance + sympy.Rational(1, 10**100),
+        )
+    return (abs(gold - given) <= tolerance * abs(gold)) is sympy.true
+
+
+def _constants(expression: Any) -> Any:
+    """The parser leaves `i` a symbol, and at times `e`."""
+    known = {"i": sympy.I, "e": sympy.E}
+    return expression.xreplace(
+        {s: known.get(s.name) or sympy.Symbol(s.name) for s in expression.free_symbols}
+    )
+
+
+def _is_relation(answer: Answer) -> bool:
+    return isinstance(answer, Value) and isinstance(answer.expression, sympy.Rel | sympy.And)
+
+
+def _same_statement(gold: Answer, given: Answer) -> bool:
+    """Equations and inequalities, against each other or against an interval."""
+    if any(isinstance(answer, Value) and not _is_relation(answer) for answer in (gold, given)):
+        return False
+    # `x \in [0, 1]` stands for the interval.
+    sides = [a.value if isinstance(a, Named) and isinstance(a.value, Several) else a for a in (gold, given)]
+    try:
+        expected, found = (parse(side.text) for side in sides)
+    except Exception:  # the parser raises plain Exception
+        return False
+    return _verify(expected, found)
+
+
+def _verify(gold: Any, given: Any) -> bool:
+    return verify(gold, given, numeric_precision=_DIGITS, allow_set_relation_comp=True, timeout_seconds=None)

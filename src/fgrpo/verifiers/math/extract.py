@@ -1,0 +1,79 @@
+"""The one answer that a completion commits to. The gold plays no part, so hedging cannot pay."""
+
+import re
+
+from fgrpo.latex import last_box
+
+_WINDOW = 2000  # characters searched for an unboxed answer, which bounds the regexes' work
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+_MARKER = re.compile(
+    r"(?:\banswers?\**[ \t]{0,3}(?:is\b|are\b|:|=)|####(?=[ \t]*[-$\\\d]))[:*\s]*", re.IGNORECASE
+)
+_SENTENCE_END = re.compile(r"\n|[.!](?=\**\s)(?<!\d!)")
+_CHOICE = re.compile(r"\(?([A-J])\)")
+_BRACED_TEXT = re.compile(r"\\(?:text\w*|math\w+|begin|end)\{[^{}]*\}")
+_PROSE = re.compile(
+    r"(?<![\\A-Za-z\d{])(?!(?:and|or|pi|sqrt|sin|cos|tan|log|ln|million|billion|thousand)\b)[A-Za-z]{2,}"
+)
+_FORMULA = re.compile(r"\$\$?[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]", re.DOTALL)
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])[-\u2212]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+    r"(?:[eE][-+]?\d+|/\d+|:\d\d)?(?: (?:million|billion|thousand)\b)?"
+)
+
+
+def final_answer(completion: str, finished: bool = True, thinking: bool = False) -> str | None:
+    """In order: the last box, an <answer> tag, what follows "answer is", the last number."""
+    text = after_thinking(completion, thinking)
+    if (box := last_box(text)) is not None:
+        return box or None
+    text = text[-_WINDOW:]
+    if tagged := _TAGGED.findall(text):
+        text, finished = f"answer: {tagged[-1]}", True
+    markers = list(_MARKER.finditer(text))
+    rest = text[markers[-1].end() :] if markers else text.strip()
+    sentence, *more = _SENTENCE_END.split(rest, maxsplit=1)
+    # In a sentence that was cut off, 1 might have become 12.
+    if markers and (finished or more) and (stated := _stated(sentence)):
+        return stated
+    if not finished:
+        return None
+    if not markers and not more and _prose_start(sentence) == len(sentence):
+        return sentence or None  # nothing but a formula
+    return _last_number(rest) or (sentence if markers or not more else None) or _last_number(text)
+
+
+def after_thinking(completion: str, thinking: bool) -> str:
+    """What follows the reasoning: nothing, if it never ends."""
+    _, closed, text = completion.rpartition("</think>")
+    return "" if "<think>" in text or (thinking and not closed) else text
+
+
+def _stated(sentence: str) -> str | None:
+    """The formula or option letter that a sentence opens with."""
+    if choice := _CHOICE.match(sentence):
+        return choice[1]
+    formula = _FORMULA.match(sentence)
+    end = _prose_start(sentence)
+    if formula and end < formula.end() and not formula[0][-2].isspace():
+        return formula[0]  # letters that multiply, as in $ab + c$
+    lead = sentence[:end].rstrip(" ,;:(*")
+    return lead if end == len(sentence) or re.search(r"[\d\\$]", lead) else None
+
+
+def _prose_start(text: str) -> int:
+    word = _PROSE.search(_BRACED_TEXT.sub(lambda braced: " " * len(braced[0]), text))
+    return word.start() if word else len(text)
+
+
+def _last_number(text: str) -> str | None:
+    """The last number, or the formula that it is part of: the 3 in 6\\sqrt{3} is no answer."""
+    numbers = list(_NUMBER.finditer(text))
+    if not numbers:
+        return None
+    last = numbers[-1]
+    for part in (*_FORMULA.finditer(text), *re.finditer(r"\S+", text)):
+        formula = re.search(r"[\\^\u221a]", part[0]) and _prose_start(part[0]) == len(part[0])
+        if formula and part.start() < last.end() <= part.end():
+            return part[0].rstrip(",;")
+    return last[0]

@@ -1,0 +1,95 @@
+"""Rewrite the many spellings of an answer into one, without changing what it says."""
+
+import re
+
+_SYMBOLS = str.maketrans(
+    {
+        "\u2212": "-",
+        "\u2013": "-",
+        "\u00d7": r"\times ",
+        "\u00b7": r"\cdot ",
+        "\u00f7": r"\div ",
+        "\u00b1": r"\pm ",
+        "\u00b0": r"^\circ ",
+        "\u00b2": "^2",
+        "\u00b3": "^3",
+        "\u03c0": r"\pi ",
+        "\u221a": r"\sqrt",
+        "\u221e": r"\infty ",
+        "\u222a": r"\cup ",
+        "\u2264": r"\le ",
+        "\u2265": r"\ge ",
+        "\u2248": r"\approx ",
+        "\u20ac": "",
+        "\u00a3": "",
+    }
+)
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,| )(?=\d{3}(?!\d))", ""),  # thousands separators that cannot be lists
+        (r"\$\s*,\s*\$", ", "),
+        (r"\\?\$|(?<!\\)\\[()\[\]]|\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![A-Za-z])|\\!", ""),
+        (r"(?<!\\)\\[,;: ]|~|\\q?quad|\s+", " "),
+        (r"\\[dtc]frac", r"\\frac"),
+        (r"\\(le|ge)qslant", r"\\\1"),
+        (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|it|bf)|mbox)\s*\{", r"\\text{"),
+        (r"\\text\{\s*([,;]?)\s*\}", r"\1 "),
+        (r"\\text\{([deiT])\}", r" \1"),  # upright constants and differentials
+        (r",?\s*(?:\\text\{,?\s*(?:and|or)\s*\}|(?<![A-Za-z\\])(?:and|or)(?![A-Za-z]))", ", "),
+        (r"\\langle", "("),
+        (r"\\rangle", ")"),
+        (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree", r"^\\circ "),
+        (r"\\?%|(?:\\text\{\s*)?\bpercent\b\}?", r"\\%"),
+        (r"(?<![A-Za-z\\])(sqrt|pi)(?![A-Za-z])", r"\\\1"),
+        (r"\\sqrt\s*\(([^()]*)\)", r"\\sqrt{\1}"),
+        (r"\\sqrt\s*(\d+|[A-Za-z])", r"\\sqrt{\1}"),
+        (r"\\frac\s*(\w)\s*(\w|\{[^{}]*\})", r"\\frac{\1}{\2}"),
+        (r"\\frac\s*(\{[^{}]*\})\s*(\w)", r"\\frac\1{\2}"),
+        (r"(?<![\d.])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
+        (r"(?<=\d) *x *(?=10\^)", r"\\times "),
+        (r"\^\s*(-\d+)", r"^{\1}"),
+        (r"^[\s*]+|[\s*.]+$", ""),
+        (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
+    ]
+]
+_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALE = re.compile(rf"(?<=[\d}}])\s*(\\text\{{)?\s*({'|'.join(_SCALES)})\b")
+_POWER = r"(?:\^(?:\d|\{-?\d\}))?"
+# Text with a digit or a word such as "not" says something about the value, so it is no unit.
+_UNIT = re.compile(
+    rf"(?<=[\w)}}\] ])(?:\s*(?:/|\\cdot|\\mu)?\s*\\text\{{(?![^{{}}]*\b(?:not|if|than|least|most)\b)[A-Za-z./ ]*\}}{_POWER})+$"
+    rf"|(?<=\d) +(?!(?:not|sin|cos|tan|log)\b)(?:(?:square|cubic) )?(?:[A-Za-z]{{3,}}|[ckm]m|[km]g|ml|ft|in|hr)(?:/[a-z]+)?{_POWER}$"
+)
+_CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)\s*(?:\\text\{)?\s*(?:([ap])\.?m\.?)?\s*\}?", re.IGNORECASE)
+_BASE = re.compile(r"([0-9][0-9A-F.]*)_\{?\(?(\d+)\)?\}?")
+_SCIENTIFIC = re.compile(r"(?<![\w.])(\d+\.?\d*)[eE]([-+]?\d+)(?![\w.])")
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\{(\d+)\}")
+
+
+def tidy(text: str) -> str:
+    text = text.translate(_SYMBOLS)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def without_units(text: str) -> str:
+    text = _SCALE.sub(lambda m: rf"\times 10^{{{_SCALES[m[2]]}}}{m[1] or ''}", text)
+    text = _UNIT.sub("", text).strip()
+    return text.removesuffix(r"^\circ").strip()
+
+
+def numeral(text: str) -> tuple[str, str] | None:
+    """A clock time or a number in a base, and its qualifier. A parser would divide one and misread the other."""
+    found = _CLOCK.fullmatch(text) or _BASE.fullmatch(text)
+    return (found[1], (found[2] or "").lower()) if found else None
+
+
+def exact_numbers(text: str) -> str:
+    """Spell out e-notation and repeating decimals, which the LaTeX parser does not know."""
+    text = _SCIENTIFIC.sub(r"(\1 \\times 10^{\2})", text)
+    return _REPEATING.sub(
+        lambda m: rf"({m[1] or 0}.{m[2] or 0}+\frac{{{int(m[3])}}}{{{'9' * len(m[3])}{'0' * len(m[2])}}})",
+        text,
+    )

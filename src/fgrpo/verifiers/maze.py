@@ -1,0 +1,13 @@
+from collections.abc import Sequence
+
+from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
+
+
+class MazeGrader(Grader):
+    """Right is the one path, then the stop token."""
+
+    whole_groups = True
+    isolated = False
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return [Verdict.binary(a.finished and a.completion.strip() == a.answer) for a in attempts]
