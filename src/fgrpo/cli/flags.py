@@ -40,5 +40,5 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
         negative_iterable=(),
         negative_none=(),
     )
-    annotation = Annotated[kind | None, flag]  # type: ignore[valid-type]
+    annotation = Annotated[kind | None, flag]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

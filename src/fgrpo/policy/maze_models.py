@@ -8,6 +8,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from fgrpo.errors import InputError
+from fgrpo.policy.policy import Policy
+from fgrpo.policy.storage import save_policy
 from fgrpo.tasks import maze
 
 PREFIX = "maze:"
@@ -50,8 +52,8 @@ def create(name: str, context_length: int, seed: int, folder: Path) -> None:
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    _tokenizer().save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config)
+    save_policy(Policy(model, _tokenizer()), folder)
 
 
 def spells_mazes(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -63,4 +65,7 @@ def _tokenizer() -> PreTrainedTokenizerFast:
     tokenizer = Tokenizer(models.WordLevel(_VOCABULARY))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     tokenizer.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_STOP, pad_token=_STOP)
+    # Beside a Qwen2 model it is loaded as Qwen2's tokenizer, which would add an unknown token of its own.
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=_STOP, pad_token=_STOP, unk_token=None
+    )

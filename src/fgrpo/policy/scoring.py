@@ -93,7 +93,7 @@ def _cost(policy: Policy, batch: Sequence[Branches]) -> int:
 
 
 def _predicting_states(policy: Policy, batch: Sequence[Branches]) -> Tensor:
-    """For each completion token, the hidden state that predicts it; or the logits, without a separate head."""
+    """For each completion token, the hidden state that predicts it; with no separate head, the logits."""
     if policy.shares_prefix:
         pack = Pack(batch, policy.device)
         return policy.hidden_states(pack.tokens, pack.positions, pack).index_select(0, pack.predictors)

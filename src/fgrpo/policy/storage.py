@@ -1,11 +1,13 @@
 """Load a policy from the hub or a folder, and save it so that `from_pretrained` loads it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.utils import find_adapter_config_file
+from transformers.utils import find_adapter_config_file, logging
 
 from fgrpo.errors import InputError, summarise
 from fgrpo.policy.policy import Policy
@@ -23,7 +25,8 @@ def load_policy(settings: PolicySettings, source: str, seed: int = 0) -> Policy:
         base = _adapter_base(source)
         # Frozen weights need no float32 master copy.
         stored = dtype if base or settings.lora_rank else torch.float32
-        model = AutoModelForCausalLM.from_pretrained(base or source, dtype=stored, **remote)
+        with _without_bars() if Path(base or source).is_dir() else nullcontext():  # a download keeps its bar
+            model = AutoModelForCausalLM.from_pretrained(base or source, dtype=stored, **remote)
         has_tokenizer = not base or (Path(source) / "tokenizer_config.json").exists()
         tokenizer = AutoTokenizer.from_pretrained(source if has_tokenizer else base, **remote)
     except (OSError, ValueError) as error:
@@ -63,7 +66,8 @@ def restore_weights(policy: Policy, folder: Path) -> None:
         set_peft_model_state_dict(policy.adapter, load_peft_weights(str(folder), device="cpu"))
     else:
         # Through `from_pretrained`, because the names in the file need not be those in the model.
-        saved = type(policy.model).from_pretrained(folder, dtype=torch.float32)
+        with _without_bars():
+            saved = type(policy.model).from_pretrained(folder, dtype=torch.float32)
         policy.model.load_state_dict(saved.state_dict())
 
 
@@ -71,10 +75,23 @@ def _save_model(model: Any, folder: Path) -> None:
     # transformers loads generation settings that it then refuses to save, such as top_k without do_sample.
     shipped, model.generation_config = model.generation_config, GenerationConfig()
     try:
-        model.save_pretrained(folder)
+        with _without_bars():
+            model.save_pretrained(folder)
     finally:
         model.generation_config = shipped
     shipped.to_json_file(folder / "generation_config.json")
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """transformers' own progress bars would tear through the run's."""
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
 
 
 def _adapter_base(source: str) -> str | None:

@@ -17,7 +17,7 @@ from fgrpo.policy.scoring import entropies
 
 class Request(NamedTuple):
     prompt: Sequence[int]
-    count: int
+    size: int
     stream: tuple[int, ...]  # with its index, the seed of each rollout's own random numbers
 
 
@@ -40,9 +40,9 @@ class LocalSampler:
         batches: list[list[tuple[int, int]]] = [[]]
         for owner, request in enumerate(requests):
             # Splitting a group would compute its prompt twice, so only one that fits no batch is split.
-            if len(batches[-1]) + request.count > self.batch_size >= request.count:
+            if len(batches[-1]) + request.size > self.batch_size >= request.size:
                 batches.append([])
-            for index in range(request.count):
+            for index in range(request.size):
                 if len(batches[-1]) == self.batch_size:
                     batches.append([])
                 batches[-1].append((owner, index))

@@ -40,7 +40,8 @@ def _dataset_rows(name: str, config: str | None, split: str | None) -> Rows:
             dataset = datasets.load_dataset(name, config, split=split)
     except Exception as error:  # the hub client and every format's builder have errors of their own
         raise InputError(
-            f"{name!r} is no file, and loading it as a dataset (NAME[:CONFIG][@SPLIT]) failed. Check the name "
+            f"{name!r} is no file, and loading it as a dataset (NAME[:CONFIG][@SPLIT]) failed. Check "
+            "the name "
             f"and the network; a gated dataset needs `hf auth login`.\n{summarise(error)}"
         ) from None
     if isinstance(dataset, Mapping):

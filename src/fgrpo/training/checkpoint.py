@@ -53,7 +53,8 @@ def restore_checkpoint(root: Path, policy: Policy, optimizer: torch.optim.Optimi
         restore_weights(policy, folder)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise InputError(
-            f"Cannot load the checkpoint {folder}. Move it away to resume from the one before. {summarise(error)}"
+            f"Cannot load the checkpoint {folder}. Move it away to resume from the one before. "
+            f"{summarise(error)}"
         ) from None
     places = {name: index for index, name in enumerate(policy.trainable())}
     saved = optimizer.state_dict()

@@ -20,7 +20,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.metrics, self.evals, self.rollouts = (self.path / name for name in LOGS)
-        self.base = self.path / "base"
+        self.warmed = self.path / "warmup"
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
         self.checkpoints = self.path / "checkpoints"

@@ -33,7 +33,8 @@ class Health:
         if any(item.silenced for item in batch):
             self._once(
                 "silenced",
-                "A group in which every rollout is correct has focal weight 0, so its length and format rewards "
+                "A group in which every rollout is correct has focal weight 0, so its length and "
+                "format rewards "
                 "teach nothing. They still act in every other group.",
             )
         self._idle = [] if metrics["active_groups"] else [*self._idle, metrics]
@@ -58,7 +59,8 @@ class Health:
         if mean("truncated") > 0.5:
             return f"No rollout is correct, and {mean('truncated'):.0%} hit the token limit: raise max_new_tokens."
         return (
-            "No rollout is correct. Check in rollouts.jsonl that answers come in a form the verifier finds; if they "
+            "No rollout is correct. Check in rollouts.jsonl that answers come in a form the verifier "
+            "finds; if they "
             "do, use easier problems, a stronger model or a larger group_size."
         )
 

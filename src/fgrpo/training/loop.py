@@ -39,6 +39,11 @@ class Trainer:
         self._health = Health(self.settings.idle_steps)
         fingerprint = self.data.fingerprint()
         restored = restore_checkpoint(self.folder.checkpoints, sampler.policy, self._learner.optimizer)
+        if restored is None and self.folder.model.exists() and self.folder.metrics.stat().st_size:
+            raise InputError(
+                f"{self.folder.path} is finished and has no checkpoint to go on from. Start a new run "
+                "from its model."
+            )
         self._position = restored or Position(fingerprint)
         if self._position.data_fingerprint != fingerprint:
             raise InputError(
@@ -87,7 +92,8 @@ class Trainer:
             batch = [item for item in sampled if item.group.mixed][: settings.prompts_per_step]
             if len(batch) < settings.prompts_per_step:
                 log.warning(
-                    "Step %d: dynamic sampling found %d mixed groups of the %d wanted in %d rounds, so the step is smaller.",
+                    "Step %d: dynamic sampling found %d mixed groups of the %d wanted in %d rounds, "
+                    "so the step is smaller.",
                     *(step, len(batch), settings.prompts_per_step, settings.dynamic_sampling_rounds),
                 )
         metrics = batch_metrics(sampled)

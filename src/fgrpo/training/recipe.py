@@ -75,7 +75,8 @@ def read_recipe(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} must hold settings, one `key: value` a line.")
     if str(values.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise InputError(
-            f"{path} has format version {values['format_version']}, and this fgrpo reads {FORMAT_VERSION}. Upgrade it."
+            f"{path} has format version {values['format_version']}, and this fgrpo reads "
+            f"{FORMAT_VERSION}. Upgrade it."
         )
     return _anchored(
         {str(k).replace("-", "_"): v for k, v in values.items() if k not in _RECORDS}, path.parent

@@ -76,8 +76,10 @@ def _train(settings: TrainSettings, folder: RunFolder, data: Data, verifier: Ver
         raise InputError("sft_steps needs the solved problems of a maze, such as --data maze:11.")
     data = data.each(lambda problems: answerable(problems, verifier))
 
-    warmed = folder.base.exists()
-    policy = _starting_policy(settings, str(folder.base) if warmed else settings.model, data, max_new_tokens)
+    warmed = folder.warmed.exists()
+    policy = _starting_policy(
+        settings, str(folder.warmed) if warmed else settings.model, data, max_new_tokens
+    )
     render = Renderer(policy.tokenizer, settings)
     if limit := settings.max_prompt_tokens:
         data = data.each(lambda problems: short_enough(problems, render, limit))
@@ -92,7 +94,7 @@ def _train(settings: TrainSettings, folder: RunFolder, data: Data, verifier: Ver
     if settings.sft_steps and not warmed:
         folder.write_config(config_text(settings))
         warm_up(roller, data.train.problems, settings)
-        with replacing(folder.base) as draft:
+        with replacing(folder.warmed) as draft:
             save_policy(policy, draft)
     trainer = Trainer(settings, folder, data, roller)
     folder.write_config(config_text(settings))

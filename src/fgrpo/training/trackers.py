@@ -23,7 +23,7 @@ def check_installed(names: Sequence[str]) -> None:
 @contextmanager
 def tracking(settings: TrainSettings, folder: Path, first_step: int) -> Iterator[Track]:
     """Yields a function that logs one step's values to every tracker."""
-    trackers = []
+    trackers: list[Any] = []
 
     def track(values: Mapping[str, Any], step: int) -> None:
         for tracker in trackers:

@@ -21,7 +21,7 @@ class GraderFailure(Exception):
 
 class Workers:
     def __init__(self, build: Callable[[], Grader], count: int) -> None:
-        # Unlike `spawn`, loky does not run the user's script again in each worker. `fork` is unsafe under torch.
+        # `spawn` would run the user's script again in each worker, and `fork` is unsafe under torch.
         self._pool = ProcessPool(
             count, initializer=_start, initargs=(build, os.getpid()), context=get_context("loky")
         )

@@ -91,7 +91,8 @@ class Verifier:
         seen.add(verdict.reward)
         if not (seen <= {0, 1} or seen <= {-1, 1}):
             raise InputError(
-                f"The verifier returned the rewards {sorted(seen)}, and only 0/1 or -1/+1 say by themselves which "
+                f"The verifier returned the rewards {sorted(seen)}, and only 0/1 or -1/+1 say by "
+                "themselves which "
                 "rollouts are correct. Set success_threshold, or return {'reward': ..., 'correct': ...}."
             )
         return replace(verdict, correct=verdict.reward == 1)
@@ -104,6 +105,7 @@ def _build(rule: str | RewardFunction, settings: VerifierSettings) -> Grader:
         return _BUILT_IN[rule](settings)
     if ".py:" not in rule:
         raise InputError(
-            f"The verifier is {', '.join(_BUILT_IN)} or FILE.py:FUNCTION, not {rule!r}.{suggestion(rule, _BUILT_IN)}"
+            f"The verifier is {', '.join(_BUILT_IN)} or FILE.py:FUNCTION, not "
+            f"{rule!r}.{suggestion(rule, _BUILT_IN)}"
         )
     return CustomGrader(load_function(rule))

@@ -1,4 +1,4 @@
-"""Whether two answers say the same. Numbers are compared exactly; algebra is left to math-verify."""
+"""Whether two answers say the same. Values are compared exactly, and relations and sets by math-verify."""
 
 import re
 from typing import Any
@@ -78,8 +78,8 @@ def _same_value(gold: Value, given: Value, tolerance: Any) -> bool:
         return digits.casefold() == other_digits.casefold() and (
             kind == other_kind or not (kind and other_kind)
         )
-    if gold.text.isalpha() and len(gold.text) > 2 and gold.text.casefold() == given.text.casefold():
-        return True
+    if all(value.text.isalpha() and len(value.text) > 2 for value in (gold, given)):
+        return gold.text.casefold() == given.text.casefold()  # as products, "east" would equal "seat"
     if _same_expression(a, b, tolerance):
         return True
     # 50% answers both "what percentage?" and "what share?".

@@ -58,8 +58,10 @@ _SCALE = re.compile(rf"(?<=[\d}}])\s*(\\text\{{)?\s*({'|'.join(_SCALES)})\b")
 _POWER = r"(?:\^(?:\d|\{-?\d\}))?"
 # Text with a digit or a word such as "not" says something about the value, so it is no unit.
 _UNIT = re.compile(
-    rf"(?<=[\w)}}\] ])(?:\s*(?:/|\\cdot|\\mu)?\s*\\text\{{(?![^{{}}]*\b(?:not|if|than|least|most)\b)[A-Za-z./ ]*\}}{_POWER})+$"
-    rf"|(?<=\d) +(?!(?:not|sin|cos|tan|log)\b)(?:(?:square|cubic) )?(?:[A-Za-z]{{3,}}|[ckm]m|[km]g|ml|ft|in|hr)(?:/[a-z]+)?{_POWER}$"
+    rf"(?<=[\w)}}\] ])(?:\s*(?:/|\\cdot|\\mu)?\s*"
+    rf"\\text\{{(?![^{{}}]*\b(?:not|if|than|least|most)\b)[A-Za-z./ ]*\}}{_POWER})+$"
+    rf"|(?<=\d) +(?!(?:not|sin|cos|tan|log)\b)(?:(?:square|cubic) )?"
+    rf"(?:[A-Za-z]{{3,}}|[ckm]m|[km]g|ml|ft|in|hr)(?:/[a-z]+)?{_POWER}$"
 )
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)\s*(?:\\text\{)?\s*(?:([ap])\.?m\.?)?\s*\}?", re.IGNORECASE)
 _BASE = re.compile(r"([0-9][0-9A-F.]*)_\{?\(?(\d+)\)?\}?")
@@ -81,7 +83,8 @@ def without_units(text: str) -> str:
 
 
 def numeral(text: str) -> tuple[str, str] | None:
-    """A clock time or a number in a base, and its qualifier. A parser would divide one and misread the other."""
+    """A clock time or a number in a base, and its qualifier. A parser would divide one and misread "
+    "the other."""
     found = _CLOCK.fullmatch(text) or _BASE.fullmatch(text)
     return (found[1], (found[2] or "").lower()) if found else None
 
@@ -89,7 +92,10 @@ def numeral(text: str) -> tuple[str, str] | None:
 def exact_numbers(text: str) -> str:
     """Spell out e-notation and repeating decimals, which the LaTeX parser does not know."""
     text = _SCIENTIFIC.sub(r"(\1 \\times 10^{\2})", text)
-    return _REPEATING.sub(
-        lambda m: rf"({m[1] or 0}.{m[2] or 0}+\frac{{{int(m[3])}}}{{{'9' * len(m[3])}{'0' * len(m[2])}}})",
-        text,
-    )
+    text = re.sub(r"(?<=\d)\.(?![\d\\])", "", text)  # as in 1./3
+    return _REPEATING.sub(_repeating_as_sum, text)
+
+
+def _repeating_as_sum(found: re.Match[str]) -> str:
+    whole, fixed, period = found.groups()
+    return rf"({whole or 0}.{fixed or 0}+\frac{{{int(period)}}}{{{'9' * len(period)}{'0' * len(fixed)}}})"

@@ -1,0 +1,38 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # the models are too small to gain from more
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """Undo what the command line sets up, so that `caplog` sees every test's warnings."""
+    logger = logging.getLogger("fgrpo")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture
+def public_data():
+    folder = os.environ.get("FGRPO_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("FGRPO_DATA does not name a folder of the public data sets")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def sums(tmp_path):
+    rows = [{"question": f"{a}+{b}=", "answer": a + b} for a in range(3) for b in range(2)]
+    return tiny.write_rows(tmp_path / "sums.jsonl", rows)

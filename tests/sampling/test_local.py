@@ -1,0 +1,96 @@
+from collections import Counter
+
+import pytest
+import tiny
+import torch
+
+from fgrpo import FgrpoError
+from fgrpo.policy.scoring import entropies
+from fgrpo.sampling.local import LocalSampler, Request, _draw
+
+REQUESTS = [
+    Request([5, 6, 7, 8, 9, 10, 11], 5, (0, 0)),
+    Request([12], 3, (0, 1)),
+    Request([4, 4, 9], 4, (0, 2)),
+]
+
+
+def tokens(groups):
+    return [[completion.tokens for completion in group] for group in groups]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        *((kind, {}) for kind in [*tiny.SHARING, "gemma2", "bloom", "mamba", "rwkv"]),
+        ("mistral", {"sliding_window": 8}),
+    ],
+)
+@torch.no_grad()
+def test_sampler_agrees_with_the_model_at_any_temperature(kind, changes):
+    model = tiny.model(kind, **changes)
+    groups = LocalSampler(tiny.policy(kind, **changes), 24, temperature=0.6).sample(REQUESTS)
+    assert [len(group) for group in groups] == [5, 3, 4]
+    for request, group in zip(REQUESTS, groups, strict=True):
+        for completion in group:
+            rows = tiny.naive_distributions(model, request.prompt, completion.tokens, 0.6)
+            assert completion.logprob == pytest.approx(
+                rows[range(len(rows)), completion.tokens].sum().item(), abs=1e-3
+            )
+            assert completion.entropy == pytest.approx(entropies(rows).sum().item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", tiny.SHARING)
+def test_samples_depend_on_neither_batching_nor_path(kind):
+    shared, plain = tiny.policy(kind), tiny.policy(kind, share=False)
+    expected = tokens(LocalSampler(shared, 20).sample(REQUESTS))
+    assert len({tuple(row) for group in expected for row in group}) > 8
+    for size in (1, 4, 7):
+        assert tokens(LocalSampler(shared, 20, batch_size=size).sample(REQUESTS)) == expected
+    assert tokens(LocalSampler(shared, 20).sample(REQUESTS[::-1])) == expected[::-1]
+    assert plain.caches
+    assert tokens(LocalSampler(plain, 20).sample(REQUESTS)) == expected
+    plain.caches = False
+    assert tokens(LocalSampler(plain, 20).sample(REQUESTS)) == expected
+
+
+@torch.no_grad()
+def test_frequencies_follow_the_model_whatever_settings_it_ships():
+    policy, count = tiny.policy(share=False), 4000
+    policy.model.generation_config.top_k = 1
+    policy.model.generation_config.repetition_penalty = 5.0
+    (group,) = LocalSampler(policy, 1, 0.8, batch_size=count).sample([Request([5, 6], count, (1,))])
+    seen = Counter(completion.tokens[0] for completion in group)
+    expected = tiny.naive_distributions(tiny.model(), [5, 6], [0], 0.8)[0].exp() * count
+    chi_square = sum((seen[token] - mean) ** 2 / mean for token, mean in enumerate(expected.tolist()))
+    assert chi_square < 52  # the 99.9th percentile at 24 degrees of freedom
+
+
+def test_a_rare_token_keeps_its_own_share_of_the_draws():
+    logprobs = torch.tensor([[0.5, 1e-10, 0.0, 0.5]]).log().expand(3, -1)
+    uniforms = torch.tensor([0.5 - 1e-9, 0.5, 0.5 + 1e-9], dtype=torch.float64)
+    assert _draw(logprobs, uniforms).tolist() == [0, 1, 3]
+
+
+def test_any_stop_token_ends_a_completion_and_is_kept():
+    policy = tiny.policy()
+    policy.model.generation_config.eos_token_id = [7, 9]
+    (group,) = LocalSampler(policy, 6).sample([Request([5], 200, (0,))])
+    assert {c.tokens[-1] for c in group if c.finished} == {tiny.EOS, 7, 9}
+    assert not any({tiny.EOS, 7, 9} & set(c.tokens[:-1]) for c in group)
+    assert {len(c.tokens) for c in group if not c.finished} == {6}
+
+
+def test_a_prompt_is_computed_once_and_finished_rows_leave():
+    policy, fed = tiny.policy(), []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: fed.append(ids[0].numel()))
+    lengths = [len(c.tokens) for group in LocalSampler(policy, 40).sample(REQUESTS) for c in group]
+    assert min(lengths) < max(lengths)
+    assert sum(fed) == sum(len(request.prompt) for request in REQUESTS) + sum(n - 1 for n in lengths)
+
+
+def test_broken_weights_are_an_error():
+    policy = tiny.policy()
+    policy.head.weight.data.fill_(torch.nan)
+    with pytest.raises(FgrpoError, match="not finite"):
+        LocalSampler(policy, 3).sample(REQUESTS)

@@ -1,0 +1,88 @@
+"""Tiny random models, and the slow, obvious computations that ours are checked against."""
+
+import json
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from fgrpo.policy.paths import choose_path
+from fgrpo.policy.policy import Policy
+
+EOS, BOS = 0, 1
+VOCABULARY = ["<eos>", "<bos>", "<unk>", *"0123456789+=? \nabcusy:"]
+SHARING = ["llama", "qwen2", "qwen3", "gpt2"]
+_USUAL = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+}
+_SHAPES = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 0},
+}
+
+
+def tokenizer(adds_bos=False, chat_template=None):
+    core = Tokenizer(models.WordLevel({token: i for i, token in enumerate(VOCABULARY)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    core.decoder = decoders.Fuse()
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<eos>",
+        pad_token="<eos>",
+        bos_token="<bos>",
+        chat_template=chat_template,
+    )
+
+
+def model(kind="llama", **changes):
+    torch.manual_seed(0)
+    # Large weights, so that attending to the wrong token shows.
+    common = {"vocab_size": len(VOCABULARY), "initializer_range": 0.2, "tie_word_embeddings": kind == "gpt2"}
+    ids = {"eos_token_id": EOS, "bos_token_id": BOS, "pad_token_id": None}
+    config = AutoConfig.for_model(kind, **{**_SHAPES.get(kind, _USUAL), **common, **ids, **changes})
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def policy(kind="llama", share=True, longest=200, **changes):
+    made = Policy(model(kind, **changes), tokenizer())
+    choose_path(made, longest, share)
+    return made
+
+
+def save(folder, made=None):
+    (made or model()).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def naive_distributions(made, prompt, completion, temperature=1.0):
+    """Log-probabilities `[completion, vocabulary]`, from the unmodified model on one unpadded row."""
+    logits = made(torch.tensor([[*prompt, *completion]])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+def naive_logprobs(made, prompt, completion, temperature=1.0):
+    return naive_distributions(made, prompt, completion, temperature)[
+        range(len(completion)), list(completion)
+    ]
+
+
+def gradient(made):
+    return torch.cat(
+        [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in made.parameters()]
+    )
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
