@@ -23,6 +23,7 @@ def branches(shapes, seed=0):
 
 # Completions of one token, shorter than their prompt, and far longer.
 BATCH = branches([(9, [1, 3, 8, 40]), (1, [2, 5]), (30, [4, 1, 12]), (17, [6])])
+BATCH[0].completions.append(BATCH[0].completions[2])  # and one that was sampled twice
 SHAPES = st.lists(
     st.tuples(st.integers(1, 20), st.lists(st.integers(1, 30), min_size=1, max_size=4)),
     min_size=1,
@@ -111,7 +112,8 @@ def test_entropy(llama):
 def test_a_prompt_is_computed_once_and_nothing_is_padded():
     policy, fed = tiny.policy(), []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: fed.append(ids[0].numel()))
-    score(policy, branches([(50, [3, 10, 1])]))
+    ((prompt, completions),) = branches([(50, [3, 10, 1])])
+    score(policy, [Branches(prompt, completions * 2)])
     assert fed == [50 + 2 + 9 + 0]
 
 

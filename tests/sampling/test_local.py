@@ -67,9 +67,9 @@ def test_frequencies_follow_the_model_whatever_settings_it_ships():
 
 
 def test_a_rare_token_keeps_its_own_share_of_the_draws():
-    logprobs = torch.tensor([[0.5, 1e-10, 0.0, 0.5]]).log().expand(3, -1)
+    logprobs = torch.tensor([[0.5, 1e-10, 0.0, 0.5]]).log()
     uniforms = torch.tensor([0.5 - 1e-9, 0.5, 0.5 + 1e-9], dtype=torch.float64)
-    assert _draw(logprobs, uniforms).tolist() == [0, 1, 3]
+    assert _draw(logprobs, torch.zeros(3, dtype=torch.long), uniforms).tolist() == [0, 1, 3]
 
 
 def test_any_stop_token_ends_a_completion_and_is_kept():
@@ -81,12 +81,17 @@ def test_any_stop_token_ends_a_completion_and_is_kept():
     assert {len(c.tokens) for c in group if not c.finished} == {6}
 
 
-def test_a_prompt_is_computed_once_and_finished_rows_leave():
+def test_each_distinct_beginning_is_computed_once_and_finished_rows_leave():
     policy, fed = tiny.policy(), []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: fed.append(ids[0].numel()))
-    lengths = [len(c.tokens) for group in LocalSampler(policy, 40).sample(REQUESTS) for c in group]
+    groups = tokens(LocalSampler(policy, 40, 0.5).sample(REQUESTS))
+    lengths = [len(row) for group in groups for row in group]
+    begun = {
+        (owner, *row[:n]) for owner, group in enumerate(groups) for row in group for n in range(1, len(row))
+    }
     assert min(lengths) < max(lengths)
-    assert sum(fed) == sum(len(request.prompt) for request in REQUESTS) + sum(n - 1 for n in lengths)
+    assert len(begun) < sum(n - 1 for n in lengths)
+    assert sum(fed) == sum(len(request.prompt) for request in REQUESTS) + len(begun)
 
 
 def test_broken_weights_are_an_error():

@@ -17,31 +17,28 @@ Prompts = Sequence[Sequence[int]]
 
 
 class Decoder(Protocol):
-    """Built from prompts and how many rows each has. A prompt's rows are adjacent."""
+    """Starts with a row for each prompt."""
 
     logits: Tensor  # [rows, vocabulary]
 
-    def keep(self, rows: Tensor) -> None:
-        """Drop all but these rows."""
+    def select(self, rows: Tensor) -> None:
+        """Go on with these rows, given in rising order. One that is named twice forks."""
 
     def advance(self, tokens: Tensor) -> None:
         """Append a token to each row, and set `logits`."""
 
 
-def start_decoding(policy: Policy, prompts: Prompts, counts: Sequence[int]) -> Decoder:
+def start_decoding(policy: Policy, prompts: Prompts) -> Decoder:
     kind = SharedDecoder if policy.shares_prefix else CachedDecoder if policy.caches else UncachedDecoder
-    return kind(policy, prompts, counts)
+    return kind(policy, prompts)
 
 
 class SharedDecoder:
     """Stores each prompt's keys and values once, and each row's own beside them."""
 
-    def __init__(self, policy: Policy, prompts: Prompts, counts: Sequence[int]) -> None:
+    def __init__(self, policy: Policy, prompts: Prompts) -> None:
         device = policy.device
         self._policy = policy
-        self._owners = _owners(counts, device)
-        self._seats = torch.cat([torch.arange(count) for count in counts]).to(device)
-        self._seats_per_prompt = max(counts)
         self._own: dict[int, tuple[Tensor, Tensor]] = {}  # [rows, heads, capacity, dim]
         self._length = 0
 
@@ -54,15 +51,22 @@ class SharedDecoder:
         )
         hidden = policy.hidden_states(prefill.pack.tokens, prefill.pack.positions, prefill)
         self._prefixes = prefill.stored  # [prompts, heads, length, dim]
-        self._padding = (columns >= lengths[:, None])[self._owners, None, None]
-        self._positions = lengths[self._owners]
-        self.logits = policy.head(hidden[ends])[self._owners]
+        self._prompt_lengths = lengths
+        self._prompt_padding = (columns >= lengths[:, None])[:, None, None]
+        self._seat(torch.arange(len(prompts), device=device))
+        self.logits = policy.head(hidden[ends])
 
-    def keep(self, rows: Tensor) -> None:
-        self._owners, self._seats = self._owners[rows], self._seats[rows]
-        self._padding, self._positions = self._padding[rows], self._positions[rows]
+    def select(self, rows: Tensor) -> None:
+        self._seat(self._owners[rows])
         for layer, (keys, values) in self._own.items():
             self._own[layer] = keys.index_select(0, rows), values.index_select(0, rows)
+
+    def _seat(self, owners: Tensor) -> None:
+        """Note each row's prompt, and its place among that prompt's rows."""
+        self._owners: Tensor = owners
+        self._seats = torch.arange(len(owners), device=owners.device) - torch.searchsorted(owners, owners)
+        self._seats_per_prompt = int(self._seats.max()) + 1
+        self._padding, self._positions = self._prompt_padding[owners], self._prompt_lengths[owners]
 
     def advance(self, tokens: Tensor) -> None:
         self.logits = self._policy.head(
@@ -114,7 +118,7 @@ class _Prefill:
 class CachedDecoder:
     """The model's own cache: a prompt is computed once, then copied to each of its rows."""
 
-    def __init__(self, policy: Policy, prompts: Prompts, counts: Sequence[int]) -> None:
+    def __init__(self, policy: Policy, prompts: Prompts) -> None:
         self._model = policy.model
         self._accepted = inspect.signature(policy.model.forward).parameters
         # The argument's name differs among architectures and versions of transformers.
@@ -125,11 +129,8 @@ class CachedDecoder:
         rows = [torch.tensor(prompt, device=policy.device) for prompt in prompts]
         self._mask = pad_sequence([torch.ones_like(row) for row in rows], True, padding_side="left")
         self._forward(pad_sequence(rows, True, padding_side="left"))
-        owners = _owners(counts, policy.device)
-        self.keep(owners)
-        self.logits: Tensor = self.logits[owners]
 
-    def keep(self, rows: Tensor) -> None:
+    def select(self, rows: Tensor) -> None:
         self._cache.reorder_cache(rows)
         self._mask = self._mask[rows]
 
@@ -148,15 +149,13 @@ class CachedDecoder:
 class UncachedDecoder:
     """Runs whole rows again for each token. Slow, and right for any causal model."""
 
-    def __init__(self, policy: Policy, prompts: Prompts, counts: Sequence[int]) -> None:
+    def __init__(self, policy: Policy, prompts: Prompts) -> None:
         self._policy = policy
-        self._rows = [
-            list(prompt) for prompt, count in zip(prompts, counts, strict=True) for _ in range(count)
-        ]
+        self._rows = [list(prompt) for prompt in prompts]
         self._forward()
 
-    def keep(self, rows: Tensor) -> None:
-        self._rows = [self._rows[row] for row in rows.tolist()]
+    def select(self, rows: Tensor) -> None:
+        self._rows = [list(self._rows[row]) for row in rows.tolist()]
 
     def advance(self, tokens: Tensor) -> None:
         for row, token in zip(self._rows, tokens.tolist(), strict=True):
@@ -168,7 +167,3 @@ class UncachedDecoder:
         states = plain_forward(self._policy, self._rows, logits=not separate)
         last = states[range(len(self._rows)), [len(row) - 1 for row in self._rows]]
         self.logits = self._policy.head(last) if separate else last
-
-
-def _owners(counts: Sequence[int], device: torch.device) -> Tensor:
-    return torch.repeat_interleave(torch.tensor(counts)).to(device)

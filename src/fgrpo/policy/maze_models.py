@@ -20,7 +20,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
         "model_type": "gpt2",
         "n_layer": 3,
         "n_embd": 64,
-        "n_head": 4,
+        "n_head": 2,
         "n_inner": 128,
         "activation_function": "gelu",
     },

@@ -50,12 +50,15 @@ class Pack:
         for prompt, completions in batch:
             prefix = place(prompt, 0)
             rows.append(_Row(prefix, 0))
+            placed: dict[tuple[int, ...], np.ndarray] = {
+                (): prefix
+            }  # identical completions share their slots too
             for completion in completions:
-                # The last token is predicted but predicts nothing, so it is not fed.
-                slots = np.concatenate([prefix, place(completion[:-1], len(prompt))])
-                predictors.append(slots[len(prompt) - 1 :])
-                if len(completion) > 1:
-                    rows.append(_Row(slots, len(prompt)))
+                fed = tuple(completion[:-1])  # the last token predicts nothing
+                if fed not in placed:
+                    placed[fed] = np.concatenate([prefix, place(fed, len(prompt))])
+                    rows.append(_Row(placed[fed], len(prompt)))
+                predictors.append(placed[fed][len(prompt) - 1 :])
 
         self.tokens = torch.from_numpy(np.array(tokens)).to(device)
         self.positions = torch.from_numpy(np.array(positions)).to(device)

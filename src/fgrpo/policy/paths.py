@@ -91,8 +91,10 @@ class _Probe:
         return self._policy.head(hidden[pack.predictors]).unflatten(0, (3, _STEPS))
 
     def decoded(self, kind: Callable[..., Decoder]) -> Tensor:
-        decoder = kind(self._policy, self._prompts, [2, 1])
-        logits = [decoder.logits]
+        decoder = kind(self._policy, self._prompts)
+        owners = torch.tensor([0, 0, 1], device=self._policy.device)
+        logits = [decoder.logits[owners]]
+        decoder.select(owners)
         for tokens in self._completions.T[:-1]:
             decoder.advance(tokens.to(self._policy.device))
             logits.append(decoder.logits)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -57,10 +56,8 @@ class LocalSampler:
 
     def _decode(self, requests: Sequence[Request], rows: list[tuple[int, int]]) -> list[Completion]:
         device, limit = self.policy.device, self.max_new_tokens
-        counts = {owner: len(list(members)) for owner, members in groupby(owner for owner, _ in rows)}
-        decoder = start_decoding(
-            self.policy, [requests[owner].prompt for owner in counts], [*counts.values()]
-        )
+        places = {owner: place for place, owner in enumerate(dict.fromkeys(owner for owner, _ in rows))}
+        decoder = start_decoding(self.policy, [requests[owner].prompt for owner in places])
         streams = [np.random.default_rng([*requests[owner].stream, index]) for owner, index in rows]
         draws = torch.from_numpy(np.stack([stream.random(limit) for stream in streams])).to(device)
         stop_tokens = torch.tensor(self.policy.stop_tokens, device=device)
@@ -68,18 +65,23 @@ class LocalSampler:
         tokens = torch.full((len(rows), limit), -1, device=device)
         totals = torch.zeros(len(rows), 2, device=device)  # log-probability and entropy
         alive = torch.arange(len(rows), device=device)
+        # Each live rollout's row in the decoder. Rollouts share one for as long as their tokens agree.
+        nodes = torch.tensor([places[owner] for owner, _ in rows], device=device)
         for position in range(limit):
             logprobs = (decoder.logits.float() / self.temperature).log_softmax(-1)
-            chosen = _draw(logprobs, draws[alive, position])
+            width, vocabulary = logprobs.shape
+            chosen = _draw(logprobs, nodes, draws[alive, position])
             tokens[alive, position] = chosen
-            totals[alive] += torch.stack([logprobs.gather(1, chosen[:, None])[:, 0], entropies(logprobs)], 1)
+            totals[alive] += torch.stack([logprobs[nodes, chosen], entropies(logprobs)[nodes]], 1)
             going = torch.isin(chosen, stop_tokens, invert=True).nonzero()[:, 0]
             if len(going) == 0 or position == limit - 1:
                 break
-            if len(going) < len(alive):
-                decoder.keep(going)
-                alive, chosen = alive[going], chosen[going]
-            decoder.advance(chosen)
+            alive = alive[going]
+            branches, nodes = (nodes * vocabulary + chosen)[going].unique(return_inverse=True)
+            parents = branches // vocabulary
+            if not parents.equal(torch.arange(width, device=device)):
+                decoder.select(parents)
+            decoder.advance(branches % vocabulary)
 
         if totals.isnan().any():
             raise FgrpoError("The model's logits are not finite. If training made them so, lower lr.")
@@ -90,9 +92,9 @@ class LocalSampler:
         ]
 
 
-def _draw(logprobs: Tensor, uniforms: Tensor) -> Tensor:
-    """Invert each row's distribution at its own uniform number."""
+def _draw(logprobs: Tensor, nodes: Tensor, uniforms: Tensor) -> Tensor:
+    """Invert each rollout's distribution, row `nodes` of `logprobs`, at its own uniform number."""
     # In float32 the running sum would swallow rare tokens, which are what this project is about.
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64).index_select(0, nodes)
     chosen = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
     return chosen[:, 0].clamp(max=logprobs.shape[1] - 1)

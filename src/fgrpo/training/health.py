@@ -57,7 +57,7 @@ class Health:
         if mean("success_rate") > 0 or mean("entropy") < 0.01:
             return "The rollouts of a prompt all end alike: raise temperature or group_size, or lower lr."
         if mean("truncated") > 0.5:
-            return f"No rollout is correct, and {mean('truncated'):.0%} hit the token limit: raise max_new_tokens."
+            return f"No rollout is correct, and {mean('truncated'):.0%} are cut off: raise max_new_tokens."
         return (
             "No rollout is correct. Check in rollouts.jsonl that answers come in a form the verifier "
             "finds; if they "
