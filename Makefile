@@ -33,5 +33,5 @@ $(BIN)/python:
 	touch $@ .venv/.installed
 
 .venv/.installed-peers: .venv/.installed-dev
-	$(INSTALL) '.[dev,wandb,trackio]'
+	$(INSTALL) '.[dev,wandb,trackio]' 'transformers[serving]'
 	touch $@

@@ -5,12 +5,12 @@ out: runs/maze
 
 sft_steps: 1000
 
-steps: 150
+steps: 200
 prompts_per_step: 32
 group_size: 8
 lr: 1e-4
 gamma: 1
-eval_every: 30
+eval_every: 25
 
 # The model is tiny, so a whole batch fits in one pass.
 micro_batch_tokens: 16384

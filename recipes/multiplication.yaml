@@ -1,13 +1,13 @@
-# A real model on a laptop CPU: two digits times one digit, such as "What is 17 * 6?".
+# A real model on a laptop CPU: small products, such as "What is 17 * 6?".
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: multiplication.jsonl
 out: runs/multiplication
 
-holdout: 64
+holdout: 48
 eval_samples: 8
 eval_every: 0
 
-steps: 40
+steps: 30
 prompts_per_step: 4
 group_size: 8
 max_new_tokens: 24

@@ -1,21 +1,26 @@
 """Against real models and services' own clients. `make test-all` runs these."""
 
 import os
+import socket
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
+import fgrpo
 from fgrpo.policy.packing import Branches
 from fgrpo.policy.paths import choose_path
 from fgrpo.policy.prompts import Renderer
 from fgrpo.policy.scoring import score
-from fgrpo.policy.settings import PolicySettings, PromptSettings
+from fgrpo.policy.settings import PromptSettings, RuntimeSettings
 from fgrpo.policy.storage import load_policy
 from fgrpo.sampling.local import LocalSampler, Request
+from fgrpo.tasks.problem import Problem
 
 pytestmark = pytest.mark.slow
 
@@ -23,14 +28,15 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 @torch.no_grad()
 def test_a_hub_model_shares_prefixes_and_keeps_its_own_logprobs(name):
-    policy = load_policy(PolicySettings(model=name, device="cpu"), name)
+    policy = load_policy(RuntimeSettings(device="cpu"), name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     assert choose_path(policy, 200) is None
     render = Renderer(policy.tokenizer, PromptSettings())
     prompts = [
-        render(text).tokens for text in ("What is 17 * 6?", "Name a colour, then say why you chose it.")
+        render(Problem("0", text, None)).tokens
+        for text in ("What is 17 * 6?", "Name a colour, then say why you chose it.")
     ]
-    groups = LocalSampler(policy, 16, 0.8).sample([Request(prompt, 3, (0,)) for prompt in prompts])
+    groups = LocalSampler(policy, 16, 0.8).sample([Request(prompt, range(3), (0,)) for prompt in prompts])
     batch = [
         Branches(prompt, [c.tokens for c in group]) for prompt, group in zip(prompts, groups, strict=True)
     ]
@@ -50,7 +56,7 @@ def train_with(tracker, tmp_path, environment):
         "check": True,
     }
     done = subprocess.run([sys.executable, "-m", "fgrpo", "train", *flags], **options)
-    assert len(done.stdout.splitlines()) == 4  # the table and the model's folder, and no chatter
+    assert tracker not in done.stdout.lower()  # stdout is for results
     return options
 
 
@@ -73,3 +79,49 @@ def test_trackio(tmp_path):
         "print([row['step'] for row in s.get_logs('fgrpo', 'run') if 'train/success_rate' in row])"
     )
     assert subprocess.run([sys.executable, "-c", code], **options).stdout.strip() == "[1, 2, 3]"
+
+
+@pytest.fixture
+def served(tmp_path):
+    """`transformers serve` on loopback, with a model that ships greedy decoding as its default."""
+    model = tiny.save(tmp_path / "model")
+    tiny.tokenizer(chat_template="{{ messages[-1].content }}").save_pretrained(model)
+    (model / "generation_config.json").write_text('{"do_sample": false, "top_k": 1, "eos_token_id": 0}')
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        port = spare.getsockname()[1]
+    command = [
+        Path(sys.executable).with_name("transformers"),
+        "serve",
+        model,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as server:
+        try:
+            for _ in range(240):
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0 or server.poll() is not None:
+                        break
+                time.sleep(0.5)
+            yield model, f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize("chat", [True, False])
+@torch.no_grad()
+def test_a_real_server_samples_from_the_models_own_distribution(served, sums, tmp_path, chat):
+    model, url = served
+    chances = tiny.naive_distributions(tiny.model(), tiny.tokenizer().encode("0+0="), [0])[0].exp()
+    likeliest = tiny.VOCABULARY[chances.argmax()]
+    job = {"model": model, "data": sums, "limit": 1, "samples": 200, "max_new_tokens": 1, "chat": chat}
+    summary = fgrpo.evaluate(
+        **job, endpoint=url, out=tmp_path / "eval", verifier=lambda completion: completion == likeliest
+    )
+    found = summary["benchmarks"]["sums"]
+    assert (found["samples"], found["missing_samples"]) == (200, 0)
+    assert found["pass_at_k"]["1"] == pytest.approx(chances.max().item(), abs=0.11)
+    assert chances.max() < 0.5

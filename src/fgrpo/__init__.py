@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fgrpo.errors import FgrpoError, InputError
+    from fgrpo.evaluation.evaluate import evaluate
     from fgrpo.evaluation.passk import pass_at_k
     from fgrpo.objective.advantage import advantages, focal_weight
     from fgrpo.training.run import train
 
-__all__ = ["FgrpoError", "InputError", "advantages", "focal_weight", "pass_at_k", "train"]
+__all__ = ["FgrpoError", "InputError", "advantages", "evaluate", "focal_weight", "pass_at_k", "train"]
 
 # Imported on first use, so that `--help` and verifier workers never load torch.
 _HOMES = {
     "FgrpoError": "errors",
     "InputError": "errors",
     "advantages": "objective.advantage",
+    "evaluate": "evaluation.evaluate",
     "focal_weight": "objective.advantage",
     "pass_at_k": "evaluation.passk",
     "train": "training.run",

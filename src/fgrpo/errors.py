@@ -1,6 +1,7 @@
 """The errors that reach users as a message, not a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,15 @@ class FgrpoError(Exception):
 
 class InputError(FgrpoError, ValueError):
     """A setting, file or argument is wrong."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put the file and row in front of an `InputError` raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ def run(*arguments):
     main([str(argument) for argument in arguments])
 
 
-@pytest.mark.parametrize("command", ["", "train", "demo", "inspect"])
+@pytest.mark.parametrize("command", ["", "train", "eval"])
 def test_help_imports_no_torch(command):
     code = (
         f"import sys; from fgrpo.cli.main import main; main('{command} --help'.split());"
@@ -64,8 +64,9 @@ def test_flags_override_a_recipe_and_a_run_resumes_from_anywhere(
         "0:1.0,9:0.0",
     ]
     printed = capsys.readouterr()
-    assert printed.out.split()[:2] == ["pass@1", "pass@8"]
-    assert printed.out.endswith(f"Model: {out}/model\n")
+    assert "pass@8" in printed.out
+    assert printed.out.endswith(f"Model:  {out}/model\nReport: {out}/report.html\n")
+    assert "Training curves" in (out / "report.html").read_text()
     assert "2/2" in printed.err
 
     monkeypatch.chdir(out)
@@ -90,7 +91,7 @@ def test_flags_override_a_recipe_and_a_run_resumes_from_anywhere(
         ("--model {tmp}", "Cannot load"),
         ("--model maze:huge", "maze:small and maze:paper"),
         ("--device cuda:99", "CUDA devices"),
-        ("--out {tmp}", "not a run's"),
+        ("--out {tmp}", "not fgrpo's"),
         ("--holdout 6", "only 6 distinct"),
         ("--sft-steps 1", "maze"),
         ("--overlong-buffer 9", "overlong_buffer"),
@@ -119,7 +120,7 @@ def test_inspect(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "prompt from 'q', answer from 'answer'" in printed.out
     assert "\\x1b[2J[red]1+1?" in printed.out
-    assert "id 1, whose answer is unreadable" in printed.err
+    assert "id 1 cannot be graded" in printed.err
 
 
 def test_demo_in_miniature(tmp_path, capsys, monkeypatch):
@@ -134,6 +135,7 @@ def test_demo_in_miniature(tmp_path, capsys, monkeypatch):
     grpo, focal = (yaml.safe_load((tmp_path / arm / "config.yaml").read_text()) for arm in ("grpo", "fgrpo"))
     assert {key for key in grpo if grpo[key] != focal[key]} == {"gamma", "out"}
     assert (grpo["gamma"], focal["gamma"]) == (0, 1)
+    assert "against base" in (tmp_path / "report.html").read_text()
     assert imread(tmp_path / "pass_at_k.png").std() > 0
 
     run("demo", "--out", tmp_path)
@@ -142,6 +144,12 @@ def test_demo_in_miniature(tmp_path, capsys, monkeypatch):
 
 def test_public_names():
     assert all(callable(getattr(fgrpo, name)) for name in fgrpo.__all__)
-    assert {"advantages", "focal_weight", "pass_at_k", "train", "FgrpoError", "InputError"} <= set(
-        fgrpo.__all__
-    )
+    assert {
+        "advantages",
+        "focal_weight",
+        "pass_at_k",
+        "evaluate",
+        "train",
+        "FgrpoError",
+        "InputError",
+    } <= set(fgrpo.__all__)

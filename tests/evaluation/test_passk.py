@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fgrpo
-from fgrpo.evaluation.passk import doublings, exact_pass_at_k
+from fgrpo.evaluation.passk import doublings, exact_pass_at_k, pass_curves
 
 
 @given(st.data())
@@ -43,3 +43,9 @@ def test_exact_form_at_the_extremes():
 
 def test_doublings():
     assert (doublings(1), doublings(8), doublings(12)) == ([1], [1, 2, 4, 8], [1, 2, 4, 8, 12])
+
+
+def test_curves_hold_every_k():
+    counts = [(9, 0), (9, 1), (9, 9), (12, 5)]
+    expected = [[fgrpo.pass_at_k(n, c, k) for k in range(1, 10)] for n, c in counts]
+    np.testing.assert_allclose(pass_curves(*np.array(counts).T, 9), expected, atol=1e-14)

@@ -4,6 +4,7 @@ import tiny
 from fgrpo import InputError
 from fgrpo.policy.prompts import Renderer
 from fgrpo.policy.settings import PromptSettings
+from fgrpo.tasks.problem import Problem
 
 CHAT = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}{{ 'a:' if add_generation_prompt }}"
@@ -11,7 +12,9 @@ CHAT = (
 
 
 def render(prompt, tokenizer=None, **settings):
-    return Renderer(tokenizer or tiny.tokenizer(chat_template=CHAT), PromptSettings(**settings))(prompt)
+    return Renderer(tokenizer or tiny.tokenizer(chat_template=CHAT), PromptSettings(**settings))(
+        Problem("0", prompt, None)
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from fgrpo.policy.scoring import entropies
 from fgrpo.sampling.local import LocalSampler, Request, _draw
 
 REQUESTS = [
-    Request([5, 6, 7, 8, 9, 10, 11], 5, (0, 0)),
-    Request([12], 3, (0, 1)),
-    Request([4, 4, 9], 4, (0, 2)),
+    Request([5, 6, 7, 8, 9, 10, 11], range(5), (0, 0)),
+    Request([12], range(3), (0, 1)),
+    Request([4, 4, 9], range(4), (0, 2)),
 ]
 
 
@@ -59,7 +59,7 @@ def test_frequencies_follow_the_model_whatever_settings_it_ships():
     policy, count = tiny.policy(share=False), 4000
     policy.model.generation_config.top_k = 1
     policy.model.generation_config.repetition_penalty = 5.0
-    (group,) = LocalSampler(policy, 1, 0.8, batch_size=count).sample([Request([5, 6], count, (1,))])
+    (group,) = LocalSampler(policy, 1, 0.8, batch_size=count).sample([Request([5, 6], range(count), (1,))])
     seen = Counter(completion.tokens[0] for completion in group)
     expected = tiny.naive_distributions(tiny.model(), [5, 6], [0], 0.8)[0].exp() * count
     chi_square = sum((seen[token] - mean) ** 2 / mean for token, mean in enumerate(expected.tolist()))
@@ -75,7 +75,7 @@ def test_a_rare_token_keeps_its_own_share_of_the_draws():
 def test_any_stop_token_ends_a_completion_and_is_kept():
     policy = tiny.policy()
     policy.model.generation_config.eos_token_id = [7, 9]
-    (group,) = LocalSampler(policy, 6).sample([Request([5], 200, (0,))])
+    (group,) = LocalSampler(policy, 6).sample([Request([5], range(200), (0,))])
     assert {c.tokens[-1] for c in group if c.finished} == {tiny.EOS, 7, 9}
     assert not any({tiny.EOS, 7, 9} & set(c.tokens[:-1]) for c in group)
     assert {len(c.tokens) for c in group if not c.finished} == {6}
@@ -99,3 +99,27 @@ def test_broken_weights_are_an_error():
     policy.head.weight.data.fill_(torch.nan)
     with pytest.raises(FgrpoError, match="not finite"):
         LocalSampler(policy, 3).sample(REQUESTS)
+
+
+@torch.no_grad()
+def test_top_k_top_p_and_greedy():
+    chances, order = tiny.naive_distributions(tiny.model(), [5, 6], [0])[0].exp().sort(descending=True)
+    nucleus = int((chances.cumsum(0) < 0.5).sum()) + 1
+
+    def seen(**settings):
+        (group,) = LocalSampler(tiny.policy(), 1, **settings).sample([Request([5, 6], range(300), (0,))])
+        return {completion.tokens[0] for completion in group}
+
+    assert seen(top_k=3) == set(order[:3].tolist())
+    assert seen(top_p=0.5) == set(order[:nucleus].tolist())
+    assert seen(temperature=0) == {order[0].item()}
+
+
+def test_a_stop_string_ends_a_completion_and_is_cut_from_its_text():
+    request = [Request([5], range(300), (0,))]
+    (free,) = LocalSampler(tiny.policy(), 12).sample(request)
+    stop = Counter(c.text[3:5] for c in free if len(c.text) > 5 and "<" not in c.text).most_common(1)[0][0]
+    (stopped,) = LocalSampler(tiny.policy(), 12, stop=[stop]).sample(request)
+    assert [c.text for c in stopped] == [c.text.partition(stop)[0] for c in free]
+    assert [c.finished for c in stopped] == [c.finished or stop in c.text for c in free]
+    assert sum(map(len, tokens([stopped])[0])) < sum(map(len, tokens([free])[0]))

@@ -9,8 +9,8 @@ STEPS = {(-1, 0): "U", (1, 0): "D", (0, -1): "L", (0, 1): "R"}
 
 @pytest.mark.parametrize("size", [5, 7, 11, 17])
 def test_mazes_are_perfect_and_the_answer_is_their_one_path(size):
-    mazes = load_problems(f"maze:{size}").problems
-    for problem in mazes[:30]:
+    mazes = load_problems(f"maze:{size}")
+    for problem in mazes.problems[:30]:
         rows = problem.prompt.split("|")[:-1]
         assert {len(rows), *map(len, rows)} == {size}
         assert (rows[1][1], rows[-2][-2]) == ("S", "G")

@@ -126,9 +126,19 @@ def test_gpqa_options_are_shuffled_by_a_fixed_seed_and_left_intact(tmp_path):
     assert all(f"\n{answer}) [x]  y\n" in prompt and "[wrong] 3" in prompt for _, prompt, answer in found)
 
 
-def test_synlogic_is_not_given_to_the_math_verifier(tmp_path):
-    row = {"prompt": CHAT, "reward_model": {"ground_truth": "1"}, "extra_info": {"game_data_str": None}}
-    assert load_problems(str(write_rows(tmp_path / "a.jsonl", [row]))).verifier is None
+def test_each_row_of_a_mixed_file_gets_its_own_verifier(tmp_path):
+    rows = [
+        {"prompt": "a", "answer": "1"},
+        {"prompt": "b", "answer": "B", "verifier": "choice"},
+        {"prompt": "c", "instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]},
+        {"prompt": "d", "extra_info": {"game_data_str": None}},
+        {"prompt": "e", "answer": "#### 1", "metadata": {"source_dataset": "ab"}},
+    ]
+    problems = load_problems(str(write_rows(tmp_path / "a.jsonl", rows))).problems
+    assert [p.verifier for p in problems] == ["math", "choice", "ifeval", "synlogic", "reasoning-gym"]
+    assert problems[-1].answer == "#### 1"
+    with pytest.raises(InputError, match="line 1: its verifier is"):
+        read(write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "verifier": "x.py:f"}]))
 
 
 def test_repeats_gaps_and_clashing_ids_are_noted(tmp_path):

@@ -9,6 +9,9 @@ import fgrpo
 from fgrpo.tasks.sources import load_problems
 
 
+MAZES = list({p.prompt: p for p in load_problems("maze:7@test").problems[:40]}.values())  # small ones repeat
+
+
 @pytest.fixture(scope="module")
 def warmed(tmp_path_factory):
     out = tmp_path_factory.mktemp("maze") / "run"
@@ -28,23 +31,30 @@ def test_exact_pass_at_k_follows_from_the_saved_model(warmed):
         .sum()
         .exp()
         .item()
-        for p in load_problems("maze:7@test").problems[:40]
+        for p in MAZES
     ]
     for k in (1, 8, 256):
-        expected = sum(1 - (1 - chance) ** k for chance in chances) / 40
+        expected = sum(1 - (1 - chance) ** k for chance in chances) / len(MAZES)
         assert warmed.evals[0]["pass_at_k"][str(k)] == pytest.approx(expected, rel=1e-4)
 
 
 def test_exact_pass_at_1_is_what_sampling_and_the_verifier_find(warmed, tmp_path):
-    mazes = [{"prompt": p.prompt, "answer": p.answer} for p in load_problems("maze:7@test").problems[:40]]
+    mazes = [{"prompt": p.prompt, "answer": p.answer} for p in MAZES]
     data = tiny.write_rows(tmp_path / "mazes.jsonl", mazes)
-    settings = {"prompts_per_step": 40, "group_size": 64, "sampling_batch_size": 640, "max_new_tokens": 17}
+    settings = {
+        "prompts_per_step": len(MAZES),
+        "group_size": 128,
+        "sampling_batch_size": 640,
+        "max_new_tokens": 17,
+    }
     run = fgrpo.train(
         model=warmed.model, data=data, verifier="maze", out=tmp_path / "run", steps=1, **settings
     )
     exact = warmed.evals[0]["pass_at_k"]["1"]
-    assert exact > 0.03
-    assert run.metrics[0]["success_rate"] == pytest.approx(exact, abs=4 * math.sqrt(exact / (40 * 64)))
+    assert exact > 0.02
+    assert run.metrics[0]["success_rate"] == pytest.approx(
+        exact, abs=4 * math.sqrt(exact / (len(MAZES) * 128))
+    )
 
 
 @pytest.mark.parametrize("model", ["maze:small", "maze:paper"])

@@ -60,7 +60,7 @@ def test_the_maze_recipe_is_the_demos_focal_arm():
 
 def test_the_multiplications_are_right():
     problems = load_problems(read_recipe(ROOT / "recipes/multiplication.yaml")["data"]).problems
-    expected = [(f"What is {a} * {b}?", str(a * b)) for a in range(11, 100) for b in range(2, 10)]
+    expected = [(f"What is {a} * {b}?", str(a * b)) for a in range(2, 30) for b in range(2, min(a, 9) + 1)]
     assert [(problem.prompt, problem.answer) for problem in problems] == expected
 
 

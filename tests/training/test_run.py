@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fgrpo
-from fgrpo.training.folder import read_rows
+from fgrpo.disk import read_rows
 
 
 def starts_low(completion):
@@ -122,7 +122,7 @@ def test_a_run_is_never_overwritten_or_changed_unasked(train, sums):
         train(resume=True, steps=2)
     with pytest.raises(fgrpo.InputError, match="Pass it again"):
         fgrpo.train(out=run.out, resume=True)
-    with FileLock(run.out / ".lock"), pytest.raises(fgrpo.InputError, match="Another run"):
+    with FileLock(run.out / ".lock"), pytest.raises(fgrpo.InputError, match="Another process"):
         train(resume=True)
     sums.write_text(sums.read_text().replace("1+1", "1+2"))
     with pytest.raises(fgrpo.InputError, match="have changed"):

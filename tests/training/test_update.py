@@ -9,8 +9,8 @@ import torch
 
 from fgrpo import FgrpoError
 from fgrpo.policy.prompts import Prompt
+from fgrpo.sampling.completion import Completion
 from fgrpo.sampling.groups import Group
-from fgrpo.sampling.local import Completion
 from fgrpo.tasks.problem import Problem
 from fgrpo.training.credit import credit
 from fgrpo.training.settings import TrainSettings
@@ -39,14 +39,13 @@ def make_groups(rewards=REWARDS):
 
     def completion(length):
         finished = length < LIMIT
-        return Completion(tokens(length - finished) + [tiny.EOS] * finished, finished, 0, 0)
+        return Completion("", finished, tokens(length - finished) + [tiny.EOS] * finished)
 
     return [
         Group(
             Problem("0", "", None),
             Prompt("", tokens(rng.randint(1, 9))),
             [completion(rng.choice([1, 3, 6, 10, LIMIT])) for _ in row],
-            [""] * len(row),
             [Verdict(reward, reward == 1) for reward in row],
         )
         for row in rewards
@@ -160,7 +159,7 @@ def test_flat_groups_skip_the_model_but_not_the_optimizer():
 
 def test_everything_masked_gives_a_finite_zero():
     (group,) = make_groups([[1, 0]])
-    group.completions[:] = [Completion([5] * LIMIT, False, 0, 0)] * 2
+    group.completions[:] = [Completion("", False, [5] * LIMIT)] * 2
     (gradient,), metrics = learn([group], mask_truncated=True, kl_coef=0.1)
     assert metrics["loss"] == 0
     assert not gradient.any()

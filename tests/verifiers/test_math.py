@@ -79,6 +79,11 @@ def test_labelled_cases(case):
         (r"\text{east}", "East", "seat"),
         (r"\text{(B)}", r"\textbf{(B)}", "C"),
         (r"\infty", r"+\infty", r"-\infty"),
+        ("E_1+E_2", "E_{2}+E_{1}", "2E_1"),
+        ("-1./3", r"-\frac13", "-1.3"),
+        (r"\frac{600}{7}", r"\frac{600}{7} km/h", "600"),
+        ("e^{1/2}", "e^{0.5}", "e^{0.51}"),
+        (r"m \frac{d v}{d t}+v=f", r"f=v+m \frac{dv}{dt}", r"2m \frac{d v}{d t}+v=f"),
         ("1000", r"1\,000", "1.000"),
     ],
 )
@@ -135,7 +140,7 @@ def test_tolerance_is_relative_and_off_by_default():
 
 @pytest.mark.parametrize("gold", [r"\frac{1}{", "", "3 +* )"])
 def test_an_unreadable_gold_is_never_matched(gold):
-    assert MathGrader().unreadable(gold)
+    assert MathGrader().unreadable(Attempt("", gold))
     assert not correct(gold, f"The answer is {gold}")
 
 
@@ -179,3 +184,11 @@ def test_agrees_with_the_publishers_gsm8k_labels(public_data):
     ]
     assert len(agreed) == 4 * 1319
     assert sum(agreed) >= 0.999 * len(agreed)
+
+
+def test_answers_that_say_the_same_vote_together():
+    def votes(*answers):
+        return {MathGrader().grade([Attempt(rf"\boxed{{{answer}}}", "7")])[0].extracted for answer in answers}
+
+    assert len(votes("0.5", r"\frac{2}{4}", "x = 1/2")) == len(votes("1, 2", "2 and 1")) == 1
+    assert len(votes("0.5", "0.51", "(1, 2)", "(2, 1)", "east", "seat")) == 6

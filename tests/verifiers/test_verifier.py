@@ -15,13 +15,14 @@ RIGHT, WRONG = Verdict(1.0, True), Verdict(0.0, False)
 
 
 def grade(rule, completions, fields=None, **settings):
-    with Verifier(rule, VerifierSettings(**settings)) as verifier:
+    function = rule if callable(rule) else None
+    with Verifier(VerifierSettings(verifier=rule, **settings), function) as verifier:
         return verifier.grade([[Attempt(text, "9", **(fields or {})) for text in completions]])[0]
 
 
 @pytest.fixture(scope="module")
 def math():
-    with Verifier("math", VerifierSettings(verifier_workers=1, verifier_timeout=2)) as verifier:
+    with Verifier(VerifierSettings(verifier="math", verifier_workers=1, verifier_timeout=2)) as verifier:
         yield verifier
 
 
@@ -36,7 +37,13 @@ def test_from_a_thread(math):
 
 
 def test_unusable_answers(math):
-    assert math.unusable_answers(["7", r"\frac12", r"\frac{1}{", None, "Evelyn"]) == {r"\frac{1}{", None}
+    assert math.unusable([Attempt("", gold) for gold in ("7", r"\frac12", r"\frac{1}{", None, "Evelyn")]) == [
+        False,
+        False,
+        True,
+        True,
+        False,
+    ]
 
 
 def test_one_bad_completion_costs_no_other_its_verdict(tmp_path):
@@ -66,7 +73,7 @@ def test_workers_do_not_rerun_a_script_without_a_main_guard(tmp_path):
     source = """
         from fgrpo.verifiers.verifier import Attempt, Verifier, VerifierSettings
         print("started")
-        with Verifier("math", VerifierSettings(verifier_workers=1)) as verifier:
+        with Verifier(VerifierSettings(verifier="math", verifier_workers=1)) as verifier:
             print(verifier.grade([[Attempt("9", "9")]])[0][0].correct)
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(source))

@@ -1,20 +1,24 @@
 from pathlib import Path
 
-from fgrpo.cli.output import print_pass_at_k
+from fgrpo.cli.measure import PAGE, publish
 
 
 def demo(*, out: Path | None = None, seed: int = 0) -> None:
     """Compare GRPO and F-GRPO on mazes, in a few minutes and with no download.
 
     Args:
-        out: The folder for the three runs, summary.json and the plot; runs/demo-SEED unless set.
+        out: The folder for the three runs, their summary, plot and report; runs/demo-SEED unless set.
         seed: Decides the starting weights, the order of the mazes and the samples.
     """
     from fgrpo.report.demo import ARMS, draw_demo
+    from fgrpo.report.tables import Table
     from fgrpo.training.demo import run_demo
 
     out = (out or Path(f"runs/demo-{seed}")).expanduser()
     arms = run_demo(out, seed)["arms"]
+    ks = ("1", "8", "256")
+    rows = [[label, *(f"{100 * arms[arm]['pass_at_k'][k]:.1f}" for k in ks)] for arm, label in ARMS.items()]
     print("Held-out mazes solved (%)")
-    print_pass_at_k({label: arms[arm]["pass_at_k"] for arm, (label, _) in ARMS.items()}, ["1", "8", "256"])
-    print(f"Plot: {draw_demo(out)}")
+    print(Table(["", *(f"pass@{k}" for k in ks)], rows).as_text())
+    publish([out], out / PAGE)
+    print(f"\nPlot:   {draw_demo(out)}\nReport: {out / PAGE}")

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_origin
 
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
 from fgrpo.settings import Settings
 
+Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
@@ -37,6 +38,7 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
         group=group,
         help=field.description,
         show_default=default is not None and default is not False,
+        consume_multiple=get_origin(kind) is list,
         negative_iterable=(),
         negative_none=(),
     )

@@ -1,10 +1,9 @@
 import json as json_module
 import logging
-from typing import Annotated, Any
+from itertools import compress
+from typing import Any
 
-from cyclopts import Parameter
-
-from fgrpo.cli.flags import with_flags
+from fgrpo.cli.flags import Switch, with_flags
 from fgrpo.cli.output import printable
 from fgrpo.errors import InputError
 from fgrpo.tasks.problem import ProblemSet
@@ -20,16 +19,16 @@ def inspect(
     source: str,
     /,
     *,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: Switch = False,
     limit: int | None = None,
     **columns: Any,
 ) -> None:
     """Show what is read from a data source, and how.
 
     Args:
-        source: A file, a hub dataset NAME[:CONFIG][@SPLIT], or maze:SIZE.
+        source: A file, a benchmark, a hub dataset NAME[:CONFIG][@SPLIT], reasoning-gym:TASK or maze:SIZE.
         json: Print each problem's id, prompt and answer as a line of JSON.
-        limit: How many problems to show; unless set 3, or with --json all (1,000 of a maze's).
+        limit: How many problems to show; unless set 3, or with --json all (1,000 generated ones).
     """
     if limit is not None and limit < 0:
         raise InputError(f"--limit cannot be negative, and is {limit}.")
@@ -45,11 +44,12 @@ def inspect(
 
 
 def _summary(found: ProblemSet, limit: int) -> list[str]:
+    verifiers = dict.fromkeys(problem.verifier for problem in found.examined if problem.verifier)
     lines = [
         f"Source:   {found.source}",
         f"Problems: {len(found.problems):,}",
         f"Layout:   {found.layout}",
-        f"Verifier: {found.verifier or 'none built in; pass --verifier FILE.py:FUNCTION to train'}",
+        f"Verifier: {', '.join(verifiers) or 'none built in; pass --verifier FILE.py:FUNCTION'}",
     ]
     for problem in found.problems[:limit]:
         prompt = problem.prompt
@@ -67,16 +67,15 @@ def _brief(text: str) -> str:
 
 
 def _check_answers(found: ProblemSet) -> None:
-    if found.verifier is None or found.generated:
-        return
+    from fgrpo.sampling.completion import attempt
     from fgrpo.verifiers.verifier import Verifier
 
-    with Verifier(found.verifier, VerifierSettings()) as verifier:
-        unusable = verifier.unusable_answers(problem.answer for problem in found.problems)
-    for problem in found.problems:
-        if problem.answer and problem.answer in unusable:
-            log.warning(
-                "Training leaves out id %s, whose answer is unreadable: %s",
-                problem.id,
-                _brief(problem.answer),
-            )
+    problems = [problem for problem in found.examined if problem.verifier in ("math", "choice", "ifeval")]
+    with Verifier(VerifierSettings()) as verifier:
+        unusable = verifier.unusable([attempt(problem) for problem in problems])
+    for problem in compress(problems, unusable):
+        log.warning(
+            "id %s cannot be graded, and will be left out. Its answer: %s",
+            problem.id,
+            _brief(str(problem.answer)),
+        )

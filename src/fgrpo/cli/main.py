@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError
 
 from fgrpo.cli.demo import demo
 from fgrpo.cli.inspect import inspect
+from fgrpo.cli.measure import evaluate, forgetting, report, score
 from fgrpo.cli.output import complain, show_logs
 from fgrpo.cli.train import train
 from fgrpo.errors import FgrpoError, InputError
@@ -18,8 +19,17 @@ app = App(
     help_format="plaintext",
     result_action="return_none",
 )
-for command in (demo, train, inspect):
-    app.command(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo,
+    "train": train,
+    "eval": evaluate,
+    "score": score,
+    "forgetting": forgetting,
+    "report": report,
+    "inspect": inspect,
+}
+for order, (name, command) in enumerate(COMMANDS.items()):
+    app.command(command, name=name, sort_key=order)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -36,5 +46,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         complain(str(error))
         sys.exit(1)
     except KeyboardInterrupt:
-        complain("interrupted. `fgrpo train --resume` continues a run from its newest checkpoint.")
+        complain("interrupted. The same command continues an evaluation, and with --resume a run.")
         sys.exit(130)

@@ -2,9 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
 
-from fgrpo.training.progress import console
+from fgrpo.progress import console
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -29,11 +28,3 @@ def show_logs() -> None:
     logger.handlers = [_Handler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
-
-
-def print_pass_at_k(rows: Mapping[str, Mapping[str, float]], ks: Sequence[str]) -> None:
-    """A table in percent."""
-    width = max(map(len, rows))
-    print(" " * width + "".join(f"{'pass@' + k:>10}" for k in ks))
-    for name, values in rows.items():
-        print(name.ljust(width) + "".join(f"{100 * values[k]:10.1f}" for k in ks))

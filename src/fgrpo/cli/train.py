@@ -1,18 +1,14 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
-
-from fgrpo.cli.flags import with_flags
-from fgrpo.cli.output import print_pass_at_k
+from fgrpo.cli.flags import Switch, with_flags
+from fgrpo.cli.measure import PAGE, publish
 from fgrpo.training.recipe import resolve_settings
 from fgrpo.training.settings import ROOMS
 
 
 @with_flags(*ROOMS)
-def train(
-    recipe: Path | None = None, /, *, resume: Annotated[bool, Parameter(negative=())] = False, **settings: Any
-) -> None:
+def train(recipe: Path | None = None, /, *, resume: Switch = False, **settings: Any) -> None:
     """Train a model with GRPO, DAPO or CISPO and the focal weight.
 
     --model, --data and --out are needed, as flags or in the recipe.
@@ -26,9 +22,5 @@ def train(
     from fgrpo.training import run
 
     result = run.train(recipe, resume=resume, **settings)
-    if result.evals:
-        first, last = result.evals[0], result.evals[-1]
-        rows = {f"step {row['step']}": row["pass_at_k"] for row in (first, last)}
-        ks = [k for k in last["pass_at_k"] if k in first["pass_at_k"]]
-        print_pass_at_k(rows, [k for k in ks if k in ("1", "8", "64", "256", ks[-1])])
-    print(f"Model: {result.model}")
+    print(publish([result.out], result.out / PAGE))
+    print(f"\nModel:  {result.model}\nReport: {result.out / PAGE}")

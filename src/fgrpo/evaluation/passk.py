@@ -20,7 +20,13 @@ def pass_at_k(n: int, c: int, k: int) -> float:
     return abs(math.expm1(np.log1p(-k / np.arange(n - c + 1, n + 1)).sum()))
 
 
-def exact_pass_at_k(success: np.ndarray, k: int) -> np.ndarray:
+def pass_curves(samples: np.ndarray, successes: np.ndarray, largest_k: int) -> np.ndarray:
+    """`pass_at_k` of each problem at every k from 1: `[problems, largest_k]`."""
+    left = samples[:, None] - np.arange(largest_k)
+    return 1 - np.cumprod((1 - successes[:, None] / left).clip(min=0), axis=1)
+
+
+def exact_pass_at_k(success: np.ndarray, k: int | np.ndarray) -> np.ndarray:
     """`1 - (1 - success)^k`, accurate for tiny probabilities too."""
     with np.errstate(divide="ignore"):
         return np.abs(np.expm1(k * np.log1p(-success)))

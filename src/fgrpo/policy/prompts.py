@@ -7,8 +7,9 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from fgrpo.errors import InputError, summarise
-from fgrpo.policy.settings import PLACEHOLDER, PromptSettings
-from fgrpo.tasks.problem import Messages
+from fgrpo.policy.conversation import as_plain_text, conversation
+from fgrpo.policy.settings import PromptSettings
+from fgrpo.tasks.problem import Messages, Problem
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Renderer:
         bos = tokenizer.bos_token_id
         self._start = [bos] if tokenizer.encode("")[:1] == [bos] else []
 
-    def __call__(self, prompt: str | Messages) -> Prompt:
-        text = self._text(self._messages(prompt))
+    def __call__(self, problem: Problem) -> Prompt:
+        text = self._text(conversation(problem, self._settings))
         try:
             tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         except Exception as error:  # `tokenizers` raises plain Exception
@@ -39,20 +40,9 @@ class Renderer:
         # Some templates write BOS themselves and some leave it to the tokenizer.
         return Prompt(text, tokens if tokens[:1] == self._start else self._start + tokens)
 
-    def _messages(self, prompt: str | Messages) -> Messages:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*map(dict, prompt)]
-        for message in reversed(messages):
-            if message["role"] == "user":
-                message["content"] = self._settings.prompt_template.replace(PLACEHOLDER, message["content"])
-                break
-        if self._settings.system_prompt is None:
-            return messages
-        system = {"role": "system", "content": self._settings.system_prompt}
-        return [system, *(message for message in messages if message["role"] != "system")]
-
     def _text(self, messages: Messages) -> str:
         if not self._chat:
-            return "\n\n".join(message["content"] for message in messages if message["content"])
+            return as_plain_text(messages)
         begun = messages[-1]["role"] == "assistant"
         thinking = {} if self._settings.thinking is None else {"enable_thinking": self._settings.thinking}
         try:

@@ -138,3 +138,13 @@ def _through_head(
 def entropies(logprobs: Tensor) -> Tensor:
     # A token that the model rules out has -inf, and 0 * -inf is NaN.
     return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
+
+
+@torch.no_grad()
+def sequence_logprobs(
+    policy: Policy, batch: Sequence[Branches], budget: int, temperature: float = 1.0
+) -> np.ndarray:
+    """The log-probability of each whole completion."""
+    parts = [score(policy, part.batch, temperature).logprobs for part in micro_batches(policy, batch, budget)]
+    lengths = np.array([len(completion) for _, completions in batch for completion in completions])
+    return np.add.reduceat(torch.cat(parts).double().cpu().numpy(), lengths.cumsum() - lengths)

@@ -9,22 +9,27 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file, logging
 
+from fgrpo.disk import CONFIG
 from fgrpo.errors import InputError, summarise
 from fgrpo.policy.policy import Policy
-from fgrpo.policy.settings import PolicySettings
+from fgrpo.policy.settings import PolicySettings, RuntimeSettings
 
 
-def load_policy(settings: PolicySettings, source: str, seed: int = 0) -> Policy:
-    """Load `source`, which may be a LoRA adapter: training then goes on in that adapter."""
-    device = _device(settings.device)
-    dtype = _dtype(settings.dtype, device)
+def load_policy(
+    runtime: RuntimeSettings, source: str, training: PolicySettings | None = None, seed: int = 0
+) -> Policy:
+    """Load a model, a LoRA adapter or a run's model. Training an adapter goes on in that adapter."""
+    device = _device(runtime.device)
+    dtype = _dtype(runtime.dtype, device)
     if not Path(source).is_dir() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise InputError(f"There is no model folder {source!r}.")
-    remote = {"trust_remote_code": settings.trust_remote_code}
+    if (Path(source) / CONFIG).is_file() and (Path(source) / "model").is_dir():
+        source = str(Path(source) / "model")
+    remote = {"trust_remote_code": runtime.trust_remote_code}
     try:
         base = _adapter_base(source)
         # Frozen weights need no float32 master copy.
-        stored = dtype if base or settings.lora_rank else torch.float32
+        stored = dtype if base or training is None or training.lora_rank else torch.float32
         with _without_bars() if Path(base or source).is_dir() else nullcontext():  # a download keeps its bar
             model = AutoModelForCausalLM.from_pretrained(base or source, dtype=stored, **remote)
         has_tokenizer = not base or (Path(source) / "tokenizer_config.json").exists()
@@ -36,9 +41,11 @@ def load_policy(settings: PolicySettings, source: str, seed: int = 0) -> Policy:
         ) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{source!r} has no tokenizer files. Save the tokenizer beside the model.")
-    adapter = (
-        _adapter(model, settings, source if base else None, seed) if base or settings.lora_rank else None
-    )
+    adapter = None
+    if base:
+        adapter = _stored_adapter(model, source, training.lora_rank if training else 0)
+    elif training and training.lora_rank:
+        adapter = _new_adapter(model, training, seed)
     return Policy(model.to(device), tokenizer, dtype, adapter)
 
 
@@ -101,22 +108,24 @@ def _adapter_base(source: str) -> str | None:
 
     config = PeftConfig.from_pretrained(source)
     if config.peft_type != "LORA":
-        raise ValueError(f"only LoRA adapters can be trained, and this is {config.peft_type.value}")
+        raise ValueError(f"only LoRA adapters are supported, and this is {config.peft_type.value}")
     return config.base_model_name_or_path
 
 
-def _adapter(model: Any, settings: PolicySettings, existing: str | None, seed: int) -> Any:
-    from peft import LoraConfig, PeftModel, get_peft_model
+def _stored_adapter(model: Any, source: str, wanted_rank: int) -> Any:
+    from peft import PeftModel
+
+    adapter = PeftModel.from_pretrained(model, source, is_trainable=True)
+    rank = adapter.active_peft_config.r
+    if wanted_rank not in (0, rank):
+        raise InputError(f"lora_rank is {wanted_rank}, but {source!r} is an adapter of rank {rank}.")
+    return adapter
+
+
+def _new_adapter(model: Any, settings: PolicySettings, seed: int) -> Any:
+    from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
-    if existing:
-        adapter = PeftModel.from_pretrained(model, existing, is_trainable=True)
-        rank = adapter.active_peft_config.r
-        if settings.lora_rank not in (0, rank):
-            raise InputError(
-                f"lora_rank is {settings.lora_rank}, but {existing!r} is an adapter of rank {rank}."
-            )
-        return adapter
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,

@@ -1,23 +1,21 @@
 """The demo's figure."""
 
-import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-ARMS = {  # Okabe and Ito's colours, which stay apart under colour blindness
-    "base": ("Warm start", "#777777"),
-    "grpo": ("GRPO", "#D55E00"),
-    "fgrpo": ("F-GRPO", "#0072B2"),
-}
+from fgrpo.disk import read_rows
+from fgrpo.report.figures import COLOURS, tidy
+
+ARMS = {"base": "Warm start", "grpo": "GRPO", "fgrpo": "F-GRPO"}
 
 
 def draw_demo(folder: Path) -> Path:
     """pass@k at the end, and how pass@1 and pass@256 got there."""
     figure = Figure(figsize=(11, 3.5), layout="constrained")
     by_k, *by_step = figure.subplots(1, 3)
-    for arm, (label, colour) in ARMS.items():
-        rows = [json.loads(line) for line in (folder / arm / "evals.jsonl").read_text().splitlines()]
+    for (arm, label), colour in zip(ARMS.items(), COLOURS, strict=False):
+        rows = read_rows(folder / arm / "evals.jsonl")
         final = {int(k): 100 * value for k, value in rows[-1]["pass_at_k"].items()}
         style = "--" if arm == "base" else ".-"
         by_k.plot(list(final), list(final.values()), style, color=colour, label=label)
@@ -37,7 +35,6 @@ def draw_demo(folder: Path) -> Path:
     )
     by_k.legend(frameon=False)
     for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
+        tidy(axes)
     figure.savefig(path := folder / "pass_at_k.png", dpi=130)
     return path

@@ -2,22 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 
 from fgrpo.policy.prompts import Prompt, Renderer
-from fgrpo.sampling.local import Completion, LocalSampler, Request
+from fgrpo.sampling.completion import Completion, attempt
+from fgrpo.sampling.local import LocalSampler, Request
 from fgrpo.tasks.problem import Problem
-from fgrpo.verifiers.verdict import Attempt, Verdict
+from fgrpo.verifiers.verdict import Verdict
 from fgrpo.verifiers.verifier import Verifier
-
-
-class Purpose(IntEnum):
-    """Follows the seed in every random stream, so that no two uses share numbers."""
-
-    ROLLOUTS = 1
-    EVALUATION = 2
-    DATA_ORDER = 3
-    WARM_UP = 4
 
 
 @dataclass(frozen=True)
@@ -25,7 +16,6 @@ class Group:
     problem: Problem
     prompt: Prompt
     completions: list[Completion]
-    texts: list[str]
     verdicts: list[Verdict]
 
     @property
@@ -53,29 +43,13 @@ class Roller:
     def roll(
         self, problems: Sequence[Problem], size: int, streams: Sequence[tuple[int, ...]], step: int
     ) -> list[Group]:
-        prompts = [self.render(problem.prompt) for problem in problems]
+        prompts = [self.render(problem) for problem in problems]
         sampled = self.sampler.sample(
-            [Request(p.tokens, size, s) for p, s in zip(prompts, streams, strict=True)]
+            [Request(p.tokens, range(size), s) for p, s in zip(prompts, streams, strict=True)]
         )
         attempts = [
-            [self._attempt(problem, prompt, completion, step) for completion in completions]
+            [attempt(problem, completion, prompt.text, self.source, step) for completion in completions]
             for problem, prompt, completions in zip(problems, prompts, sampled, strict=True)
         ]
-        texts = [[attempt.completion for attempt in group] for group in attempts]
         verdicts = self.verifier.grade(attempts)
-        return [Group(*parts) for parts in zip(problems, prompts, sampled, texts, verdicts, strict=True)]
-
-    def _attempt(self, problem: Problem, prompt: Prompt, completion: Completion, step: int) -> Attempt:
-        # Other special tokens stay in the text: in some tokenizers </think> is one.
-        spoken = completion.tokens[:-1] if completion.finished else completion.tokens
-        return Attempt(
-            completion=self.sampler.policy.tokenizer.decode(spoken, clean_up_tokenization_spaces=False),
-            answer=problem.answer,
-            finished=completion.finished,
-            thinking=prompt.text.rstrip().endswith("<think>"),
-            prompt=problem.prompt,
-            row=problem.row,
-            tokens=completion.tokens,
-            source=self.source,
-            step=step,
-        )
+        return [Group(*parts) for parts in zip(problems, prompts, sampled, verdicts, strict=True)]

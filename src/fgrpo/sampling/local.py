@@ -7,25 +7,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from fgrpo.errors import FgrpoError
 from fgrpo.policy.decoding import start_decoding
 from fgrpo.policy.policy import Policy
 from fgrpo.policy.scoring import entropies
+from fgrpo.sampling.completion import Completion, before_stop
 
 
 class Request(NamedTuple):
     prompt: Sequence[int]
-    size: int
+    indices: Sequence[int]  # which of its rollouts
     stream: tuple[int, ...]  # with its index, the seed of each rollout's own random numbers
-
-
-@dataclass(frozen=True)
-class Completion:
-    tokens: list[int]  # with the stop token, if it was reached
-    finished: bool
-    logprob: float
-    entropy: float  # summed over its tokens
 
 
 @dataclass(frozen=True)
@@ -34,14 +28,17 @@ class LocalSampler:
     max_new_tokens: int
     temperature: float = 1.0
     batch_size: int = 64
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop: Sequence[str] = ()
 
     def sample(self, requests: Sequence[Request]) -> list[list[Completion]]:
         batches: list[list[tuple[int, int]]] = [[]]
         for owner, request in enumerate(requests):
             # Splitting a group would compute its prompt twice, so only one that fits no batch is split.
-            if len(batches[-1]) + request.size > self.batch_size >= request.size:
+            if len(batches[-1]) + len(request.indices) > self.batch_size >= len(request.indices):
                 batches.append([])
-            for index in range(request.size):
+            for index in request.indices:
                 if len(batches[-1]) == self.batch_size:
                     batches.append([])
                 batches[-1].append((owner, index))
@@ -61,6 +58,7 @@ class LocalSampler:
         streams = [np.random.default_rng([*requests[owner].stream, index]) for owner, index in rows]
         draws = torch.from_numpy(np.stack([stream.random(limit) for stream in streams])).to(device)
         stop_tokens = torch.tensor(self.policy.stop_tokens, device=device)
+        reach = max((len(text.encode()) for text in self.stop), default=0)  # a token holds at least a byte
 
         tokens = torch.full((len(rows), limit), -1, device=device)
         totals = torch.zeros(len(rows), 2, device=device)  # log-probability and entropy
@@ -68,12 +66,15 @@ class LocalSampler:
         # Each live rollout's row in the decoder. Rollouts share one for as long as their tokens agree.
         nodes = torch.tensor([places[owner] for owner, _ in rows], device=device)
         for position in range(limit):
-            logprobs = (decoder.logits.float() / self.temperature).log_softmax(-1)
+            logprobs = self._distribution(decoder.logits.float())
             width, vocabulary = logprobs.shape
             chosen = _draw(logprobs, nodes, draws[alive, position])
             tokens[alive, position] = chosen
             totals[alive] += torch.stack([logprobs[nodes, chosen], entropies(logprobs)[nodes]], 1)
-            going = torch.isin(chosen, stop_tokens, invert=True).nonzero()[:, 0]
+            ended = torch.isin(chosen, stop_tokens)
+            if self.stop:
+                ended |= self._at_stop_string(tokens[alive, max(0, position - reach) : position + 1])
+            going = (~ended).nonzero()[:, 0]
             if len(going) == 0 or position == limit - 1:
                 break
             alive = alive[going]
@@ -86,10 +87,30 @@ class LocalSampler:
         if totals.isnan().any():
             raise FgrpoError("The model's logits are not finite. If training made them so, lower lr.")
         kept = [row[row >= 0].tolist() for row in tokens.cpu().numpy()]
-        return [
-            Completion(row, row[-1] in self.policy.stop_tokens, logprob, entropy)
-            for row, (logprob, entropy) in zip(kept, totals.tolist(), strict=True)
-        ]
+        return [self._completion(row, *sums) for row, sums in zip(kept, totals.tolist(), strict=True)]
+
+    def _distribution(self, logits: Tensor) -> Tensor:
+        top_k = 1 if self.temperature == 0 else self.top_k
+        logits = logits / (self.temperature or 1)
+        if top_k:
+            logits = TopKLogitsWarper(top_k)(None, logits)
+        if self.top_p < 1:
+            logits = TopPLogitsWarper(self.top_p)(None, logits)
+        return logits.log_softmax(-1)
+
+    def _at_stop_string(self, tails: Tensor) -> Tensor:
+        texts = [self._text(tail) for tail in tails.tolist()]
+        return torch.tensor([any(stop in text for stop in self.stop) for text in texts], device=tails.device)
+
+    def _completion(self, tokens: list[int], logprob: float, entropy: float) -> Completion:
+        stopped = tokens[-1] in self.policy.stop_tokens
+        whole = self._text(tokens[:-1] if stopped else tokens)
+        text = before_stop(whole, self.stop)
+        return Completion(text, stopped or text != whole, tokens, logprob, entropy)
+
+    def _text(self, tokens: list[int]) -> str:
+        # Special tokens stay in the text: in some tokenizers </think> is one.
+        return self.policy.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
 def _draw(logprobs: Tensor, nodes: Tensor, uniforms: Tensor) -> Tensor:

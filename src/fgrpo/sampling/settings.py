@@ -1,6 +1,20 @@
-from pydantic import Field
+from enum import IntEnum
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator
 
 from fgrpo.settings import Settings
+
+DEFAULT_NEW_TOKENS = 512
+
+
+class Purpose(IntEnum):
+    """Follows the seed in every random stream, so that no two uses share numbers."""
+
+    ROLLOUTS = 1
+    EVALUATION = 2
+    DATA_ORDER = 3
+    WARM_UP = 4
 
 
 class SamplingSettings(Settings):
@@ -8,7 +22,56 @@ class SamplingSettings(Settings):
 
     max_new_tokens: int | None = Field(None, ge=1)
     """The longest completion, stop token included; unless set, 512, or a maze's longest path."""
-    temperature: float = Field(1.0, gt=0)
-    """Applied in sampling and in the loss alike. The model's own top-k, top-p and penalties never are."""
+    temperature: float = Field(1.0, ge=0)
+    """0 is greedy, for evaluation only. The model's own top-k, top-p and penalties are never applied."""
     sampling_batch_size: int = Field(64, ge=1)
     """Completions decoded together. It sets memory use and leaves the samples as they are."""
+
+
+class DecodingSettings(Settings):
+    """Decoding"""
+
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: int | None = Field(None, ge=1)
+    """Sample from this many likeliest tokens."""
+    stop: list[str] = Field(default_factory=list)
+    """Strings that end a completion, and are left out of it."""
+
+    @field_validator("stop")
+    @classmethod
+    def _not_empty(cls, stops: list[str]) -> list[str]:
+        if not all(stops):
+            raise ValueError("an empty string would end every completion at once")
+        return stops
+
+
+class EndpointSettings(Settings):
+    """Server"""
+
+    endpoint: str | None = None
+    """The base URL of an OpenAI-compatible server, such as http://localhost:8000/v1."""
+    api_key_env: str = Field("OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
+    """The environment variable that holds the server's key, if it needs one."""
+    concurrency: int = Field(8, ge=1)
+    """Requests under way at once."""
+    samples_per_request: int = Field(16, ge=1)
+    """The n of a request. It falls by itself to what the server grants."""
+    retries: int = Field(4, ge=0)
+    """Further tries of a request that failed in a way that may pass."""
+    request_timeout: float = Field(1800.0, gt=0)
+    """Seconds to wait for one response."""
+
+    @field_validator("endpoint")
+    @classmethod
+    def _plain_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("must be a URL that starts with http:// or https://")
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError(
+                "is stored, so it must hold no credentials or query. Put the key in OPENAI_API_KEY"
+            )
+        return url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")

@@ -12,6 +12,7 @@ from typing import Any, Self
 from fgrpo.errors import InputError, summarise
 
 Rows = Iterator[tuple[str, Any]]  # each row with its place, such as "line 7"
+_WRAPPERS = {"data", "rows", "problems", "questions", "examples", "items", "train", "test"}
 
 
 class WrittenFloat(float):
@@ -70,7 +71,7 @@ def _json(path: Path) -> Rows:
         values.append((f"line {line}", value))
         line += text.count("\n", start, position)
     whole = values[0][1] if len(values) == 1 else None
-    if isinstance(whole, dict) and len(whole) == 1 and not {"prompt", "messages"} & set(whole):
+    if isinstance(whole, dict) and len(whole) == 1 and set(whole) <= _WRAPPERS:
         (whole,) = whole.values()  # {"data": [...]}
     yield from _numbered(whole) if isinstance(whole, list) else values
 

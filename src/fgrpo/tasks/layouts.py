@@ -30,59 +30,91 @@ _ANSWERS = (
 )
 _IDS = ("id", "problem_id", "unique_id", "key", "idx", "record id", "extra_info.index")
 _OPTIONS = ("correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3")
-_OWN_VERIFIER = {"instruction_id_list": "IFEval", "extra_info.game_data_str": "SynLogic"}
+_VERIFIERS = ("math", "choice", "ifeval", "maze", "reasoning-gym", "synlogic")
 _WORKED_GOLD = re.compile(r"(?:####|\nA:)[ \t]*([^\n]*)$")
 
 
 @dataclass(frozen=True)
 class Layout:
-    prompt: str
+    prompt: str | None
     answer: str | None
     id: str | None
     options: tuple[str, ...] = ()  # multiple choice: the right option's column, then the wrong ones'
-    special: str | None = None  # a benchmark that a gold answer cannot grade
 
     def describe(self) -> str:
         answer = f"answer from {self.answer!r}" if self.answer else "no answer column"
         if self.options:
             answer = "options shuffled by a fixed seed, the answer a letter"
         ids = f"id from {self.id!r}" if self.id else "rows numbered from 0"
-        return f"{self.special + ', ' if self.special else ''}prompt from {self.prompt!r}, {answer}, {ids}"
+        return f"prompt from {self.prompt!r}, {answer}, {ids}"
 
     def read(self, row: Row, index: int) -> Problem:
-        name = _cell(row, self.id)
-        prompt = _prompt(_cell(row, self.prompt), self.prompt)
-        if self.options:
-            prompt, answer = _multiple_choice(str(prompt), [_written(_cell(row, c)) for c in self.options])
-            return Problem(_written(name) or str(index), prompt, answer, row)
-        return Problem(_written(name) or str(index), prompt, _gold(_cell(row, self.answer)) or None, row)
+        name = _written(cell(row, self.id)) or str(index)
+        prompt = _prompt(cell(row, self.prompt), self.prompt) if self.prompt else ""
+        options = [_written(cell(row, column)) for column in self.options]
+        if any(options):
+            return Problem(name, *_multiple_choice(str(prompt), options), row, "choice")
+        value = cell(row, self.answer)
+        answer = _gold(value) or None
+        verifier = _verifier(row) or ("math" if answer else None)
+        if verifier not in ("math", "choice"):
+            answer = _written(value) or None  # not mathematics, so a box or #### in it means nothing
+        return Problem(name, prompt, answer, row, verifier, absolute_tolerance=_stated_error(row))
 
 
-def recognise(rows: Sequence[Row], named: ColumnSettings) -> Layout:
-    columns = {name.strip().lower(): name for name in _columns(rows)}
+class Columns:
+    """The names in any row, matched in any letter case."""
 
-    def find(setting: str, usual: Sequence[str]) -> str | None:
-        given = getattr(named, setting)
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._names = {name.strip().lower(): name for name in _columns(rows)}
+
+    def __str__(self) -> str:
+        return f"the columns ({', '.join(map(repr, self._names.values()))})"
+
+    def find(self, usual: Sequence[str], given: str | None = None) -> str | None:
+        """The column that the user named, or else the first usual one."""
         if given is None:
-            return next((columns[name] for name in usual if name in columns), None)
-        if given.strip().lower() not in columns:
-            raise InputError(
-                f"{setting} {given!r} is not among {listed}.{suggestion(given, columns.values())}"
-            )
-        return given if given in columns.values() else columns[given.strip().lower()]
+            return next((self._names[name] for name in usual if name in self._names), None)
+        if given.strip().lower() not in self._names:
+            raise InputError(f"{given!r} is not among {self}.{suggestion(given, self._names.values())}")
+        return self._names[given.strip().lower()]
 
-    listed = f"the columns ({', '.join(map(repr, columns.values()))})"
-    prompt = find("prompt_column", _PROMPTS)
-    if prompt is None:
-        raise InputError(f"none of {listed} is known to hold a prompt. Name one with --prompt-column.")
-    choice = named.answer_column is None and all(name in columns for name in _OPTIONS)
+
+def recognise(columns: Columns, named: ColumnSettings) -> Layout:
+    options = [found for name in _OPTIONS if (found := columns.find([name]))]
     return Layout(
-        prompt=prompt,
-        answer=find("answer_column", _ANSWERS),
-        id=find("id_column", _IDS),
-        options=tuple(columns[name] for name in _OPTIONS) if choice else (),
-        special=next((name for column, name in _OWN_VERIFIER.items() if column in columns), None),
+        prompt=columns.find(_PROMPTS, named.prompt_column),
+        answer=columns.find(_ANSWERS, named.answer_column),
+        id=columns.find(_IDS, named.id_column),
+        options=tuple(options) if named.answer_column is None and len(options) == len(_OPTIONS) else (),
     )
+
+
+def _verifier(row: Row) -> str | None:
+    """Decided row by row, so that one file may mix benchmarks."""
+    if named := row.get("verifier"):
+        # A data file must not be able to run code, so FILE.py:FUNCTION is no choice here.
+        if named not in _VERIFIERS:
+            raise InputError(f"its verifier is {named!r}, but a row may name only {', '.join(_VERIFIERS)}.")
+        return named
+    if row.get("instruction_id_list"):
+        return "ifeval"
+    if cell(row, "metadata.source_dataset"):
+        return "reasoning-gym"
+    extra = row.get("extra_info")
+    return "synlogic" if isinstance(extra, Mapping) and "game_data_str" in extra else None
+
+
+def _stated_error(row: Row) -> float:
+    """OlympiadBench gives some answers an absolute tolerance, or one for each of their parts."""
+    if "final_answer" not in row:
+        return 0.0
+    try:
+        return max(
+            (float(part) for part in _written(row.get("error")).split(",") if part.strip()), default=0.0
+        )
+    except ValueError:
+        raise InputError(f"its tolerance ('error') is not a number: {row['error']!r}.") from None
 
 
 def _columns(rows: Sequence[Row], prefix: str = "") -> list[str]:
@@ -94,11 +126,11 @@ def _columns(rows: Sequence[Row], prefix: str = "") -> list[str]:
     return names
 
 
-def _cell(row: Any, column: str | None) -> Any:
+def cell(row: Any, column: str | None) -> Any:
     if column is None or not isinstance(row, Mapping):
         return None
     outer, dot, inner = column.partition(".")
-    return row[column] if column in row else _cell(row.get(outer), inner) if dot else None
+    return row[column] if column in row else cell(row.get(outer), inner) if dot else None
 
 
 def _prompt(value: Any, column: str) -> str | Messages:
@@ -107,7 +139,7 @@ def _prompt(value: Any, column: str) -> str | Messages:
     if isinstance(value, str) or not value:
         raise InputError(f"the prompt ({column!r}) is missing or empty.")
     if not isinstance(value, list) or not all(
-        isinstance(_cell(message, part), str) for message in value for part in ("role", "content")
+        isinstance(cell(message, part), str) for message in value for part in ("role", "content")
     ):
         raise InputError(f"the prompt ({column!r}) must be text, or messages with a role and text content.")
     if column.lower() == "messages" and value[-1]["role"] == "assistant" and len(value) > 1:

@@ -2,11 +2,10 @@
 
 import random
 import zlib
-from collections.abc import Sequence
-from typing import overload
+from functools import partial
 
 from fgrpo.errors import InputError
-from fgrpo.tasks.problem import Problem, ProblemSet
+from fgrpo.tasks.problem import Generated, Problem, ProblemSet
 
 WALL, OPEN, START, GOAL, ROW_END = "#.SG|"
 MOVES = {"U": (-1, 0), "D": (1, 0), "L": (0, -1), "R": (0, 1)}
@@ -20,38 +19,24 @@ def maze_problems(size: str, split: str) -> ProblemSet:
     if split not in COUNTS:
         raise InputError(f"A maze's split is train or test, not {split!r}.")
     layout = f"generated {size}x{size} mazes, {split} split"
-    return ProblemSet(f"maze:{size}@{split}", Mazes(int(size), split), layout, "maze", generated=True)
+    return ProblemSet(
+        f"maze:{size}@{split}",
+        Generated(COUNTS[split], partial(_maze, int(size), split)),
+        layout,
+        longest_completion=2 * (int(size) // 2) ** 2
+        - 1,  # two moves to each further cell, and the stop token
+        test_source=f"maze:{size}@test",
+    )
 
 
-class Mazes(Sequence[Problem]):
-    """Maze i of a size and split is always the same, and no maze is in both splits."""
-
-    def __init__(self, size: int, split: str) -> None:
-        self.size = size
-        self._split = split
-
-    @property
-    def longest_completion(self) -> int:
-        """Two moves to each further cell, and the stop token."""
-        return 2 * (self.size // 2) ** 2 - 1
-
-    def __len__(self) -> int:
-        return COUNTS[self._split]
-
-    @overload
-    def __getitem__(self, index: int) -> Problem: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Problem]: ...
-    def __getitem__(self, index: int | slice) -> Problem | list[Problem]:
-        if isinstance(index, slice):
-            return [self[i] for i in range(len(self))[index]]
-        name = f"{self._split}-{range(len(self))[index]}"
-        rng = random.Random(f"{self.size}/{name}")
-        while True:
-            grid, path = _carve(self.size, rng)
-            # The grid itself decides its split, so a small maze drawn twice cannot leak.
-            if (zlib.crc32(grid.encode()) % 5 == 0) == (self._split == "test"):
-                return Problem(name, grid, path)
+def _maze(size: int, split: str, index: int) -> Problem:
+    name = f"{split}-{index}"
+    rng = random.Random(f"{size}/{name}")
+    while True:
+        grid, path = _carve(size, rng)
+        # The grid itself decides its split, so a small maze drawn twice cannot leak.
+        if (zlib.crc32(grid.encode()) % 5 == 0) == (split == "test"):
+            return Problem(name, grid, path, verifier="maze")
 
 
 def _carve(size: int, rng: random.Random) -> tuple[str, str]:

@@ -1,6 +1,6 @@
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, overload
 
 Messages = list[dict[str, Any]]
 
@@ -11,6 +11,10 @@ class Problem:
     prompt: str | Messages
     answer: str | None
     row: Mapping[str, Any] = field(default_factory=dict)  # as read, for the user's verifier
+    verifier: str | None = None  # the built-in verifier that suits it
+    tolerance: float = 0.0  # relative, as its benchmark states
+    absolute_tolerance: float = 0.0
+    template: str | None = None  # its benchmark's prompt template
 
     @property
     def key(self) -> str:
@@ -24,6 +28,54 @@ class ProblemSet:
     source: str
     problems: Sequence[Problem]
     layout: str  # how it was read, in words
-    verifier: str | None  # the built-in verifier that suits it
+    longest_completion: int | None = None  # where the task bounds it, in tokens
     notes: tuple[str, ...] = ()  # what its user should know
-    generated: bool = False  # made on demand, and too many to go through
+    test_source: str | None = None  # set if the problems are made on demand, and too many to go through
+
+    @property
+    def generated(self) -> bool:
+        return self.test_source is not None
+
+    @property
+    def examined(self) -> Sequence[Problem]:
+        """All of them, or enough generated ones to stand for the rest."""
+        return self.problems[:256] if self.generated else self.problems
+
+
+class Generated(Sequence[Problem]):
+    """Problems that are made when asked for, each from its index alone."""
+
+    def __init__(self, count: int, make: Callable[[int], Problem]) -> None:
+        self._indices = range(count)
+        self._make = make
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Problem: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Problem]: ...
+    def __getitem__(self, index: int | slice) -> Problem | list[Problem]:
+        if isinstance(index, slice):
+            return [self._make(i) for i in self._indices[index]]
+        return self._make(self._indices[index])
+
+
+def pooled(problems: Sequence[Problem]) -> list[Problem]:
+    """The same list, with each repeat replaced by its first, and ids that tell the rest apart."""
+    firsts: dict[tuple[str, str | None, str | None], Problem] = {}
+    ids: set[str] = set()
+    result = []
+    for problem in problems:
+        identity = problem.key or problem.id, problem.answer, problem.verifier
+        if identity not in firsts:
+            name = problem.id if problem.id not in ids else f"{problem.id}#{len(firsts)}"
+            firsts[identity] = replace(problem, id=name)
+            ids.add(name)
+        result.append(firsts[identity])
+    return result
+
+
+def distinct(problems: Sequence[Problem]) -> list[Problem]:
+    return list({problem.id: problem for problem in pooled(problems)}.values())

@@ -1,23 +1,81 @@
-"""Problems from a source: a file, `maze:SIZE[@SPLIT]`, or a hub dataset `NAME[:CONFIG][@SPLIT]`."""
+"""Problems from a source: a file, a benchmark or suite, a generator, or a hub dataset."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fgrpo.errors import InputError, summarise
+from fgrpo.errors import InputError, located, summarise
+from fgrpo.tasks.benchmarks import BENCHMARKS, SUITES
 from fgrpo.tasks.files import Rows, is_data_file, read_rows
-from fgrpo.tasks.layouts import recognise
+from fgrpo.tasks.gym import gym_problems
+from fgrpo.tasks.layouts import Columns, Row, recognise
 from fgrpo.tasks.maze import maze_problems
 from fgrpo.tasks.problem import Problem, ProblemSet
 from fgrpo.tasks.settings import ColumnSettings
+
+log = logging.getLogger(__name__)
 
 _NAMED = re.compile(r"(?P<name>[^:@]+)(?::(?P<config>[^@]*))?(?:@(?P<split>.+))?")
 
 
 def load_problems(source: str, columns: ColumnSettings | None = None) -> ProblemSet:
+    """One set of problems. A suite becomes one set, with each benchmark's name in its ids."""
+    sets = load_benchmarks(source, columns)
+    if len(sets) == 1:
+        return next(iter(sets.values()))
+    problems = [replace(p, id=f"{name}/{p.id}") for name, found in sets.items() for p in found.problems]
+    return ProblemSet(
+        source, problems, ", ".join(sets), notes=sum((found.notes for found in sets.values()), ())
+    )
+
+
+def load_benchmarks(source: str, columns: ColumnSettings | None = None) -> dict[str, ProblemSet]:
+    """The source under its name; for a suite, each of its benchmarks. `NAME=SOURCE` gives the name."""
     columns = columns or ColumnSettings()
+    named = re.match(r"[\w-]+=", source) and not Path(source).exists()
+    name, _, place = source.partition("=") if named else (source, "", "")
+    if name in SUITES:
+        return {member: _benchmark(member, found, columns) for member, found in _members(name, place).items()}
+    if name in BENCHMARKS:
+        return {name: _benchmark(name, place or BENCHMARKS[name].hub, columns)}
+    return {name if place else source_name(source): _load(place or source, columns)}
+
+
+def source_name(source: str) -> str:
+    return (
+        Path(source.removesuffix(".gz")).stem
+        if is_data_file(source)
+        else source.rstrip("/").rpartition("/")[2]
+    )
+
+
+def _members(suite: str, folder: str) -> dict[str, str]:
+    if not folder:
+        return {name: BENCHMARKS[name].hub for name in SUITES[suite]}
+    files = {
+        source_name(str(f)): str(f)
+        for f in sorted(Path(folder).expanduser().glob("*"))
+        if is_data_file(f.name)
+    }
+    missing = [name for name in SUITES[suite] if name not in files]
+    if len(missing) == len(SUITES[suite]):
+        raise InputError(f"{folder} must be a folder with files such as {missing[0]}.jsonl.")
+    if missing:
+        log.warning(
+            "The suite %s goes without %s, for which %s has no file.", suite, ", ".join(missing), folder
+        )
+    return {name: files[name] for name in SUITES[suite] if name in files}
+
+
+def _benchmark(name: str, source: str, columns: ColumnSettings) -> ProblemSet:
+    found = _load(source, columns)
+    return replace(found, problems=[BENCHMARKS[name].adopt(problem) for problem in found.examined])
+
+
+def _load(source: str, columns: ColumnSettings) -> ProblemSet:
     path = Path(source).expanduser()
     if path.is_file():
         return _from_rows(source, read_rows(path), columns)
@@ -26,6 +84,8 @@ def load_problems(source: str, columns: ColumnSettings | None = None) -> Problem
         raise InputError(f"There is no file {source!r}.")
     if named["name"] == "maze":
         return maze_problems(named["config"] or "11", named["split"] or "train")
+    if named["name"] == "reasoning-gym":
+        return gym_problems(named["config"] or "", named["split"] or "train")
     return _from_rows(source, _dataset_rows(**named.groupdict()), columns)
 
 
@@ -51,31 +111,33 @@ def _dataset_rows(name: str, config: str | None, split: str | None) -> Rows:
     return ((f"row {number}", row) for number, row in enumerate(dataset, 1))
 
 
-def _from_rows(source: str, found: Rows, columns: ColumnSettings) -> ProblemSet:
+def read_table(source: str, found: Rows) -> tuple[list[tuple[str, Row]], Columns]:
     rows = list(found)
     if not rows:
         raise InputError(f"{source} holds no problems.")
     for place, row in rows:
         if not isinstance(row, Mapping):
             raise InputError(f"{source}, {place}: a problem must be an object with named fields.")
-    try:
-        layout = recognise([row for _, row in rows], columns)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
+    return rows, Columns([row for _, row in rows])
+
+
+def _from_rows(source: str, found: Rows, named: ColumnSettings) -> ProblemSet:
+    rows, columns = read_table(source, found)
+    with located(source):
+        layout = recognise(columns, named)
+        if layout.prompt is None:
+            raise InputError(f"none of {columns} is known to hold a prompt. Name one with --prompt-column.")
     problems = []
     for index, (place, row) in enumerate(rows):
-        try:
+        with located(f"{source}, {place}"):
             problems.append(layout.read(row, index))
-        except InputError as error:
-            raise InputError(f"{source}, {place}: {error}") from None
 
     notes = _notes(problems)
     if len({(problem.id, problem.key) for problem in problems}) > len({problem.id for problem in problems}):
         notes.append(f"different problems share an id in {layout.id!r}, so rows are numbered instead")
         problems = [replace(problem, id=str(index)) for index, problem in enumerate(problems)]
         layout = replace(layout, id=None)
-    gradable = not layout.special and any(problem.answer for problem in problems)
-    return ProblemSet(source, problems, layout.describe(), "math" if gradable else None, tuple(notes))
+    return ProblemSet(source, problems, layout.describe(), notes=tuple(notes))
 
 
 def _notes(problems: Sequence[Problem]) -> list[str]:
@@ -83,7 +145,7 @@ def _notes(problems: Sequence[Problem]) -> list[str]:
     prompts = Counter(problem.key for problem in problems)
     if len(prompts) < len(problems):
         notes.append(f"its {len(problems)} rows hold only {len(prompts)} distinct prompts")
-    unanswered = [problem.id for problem in problems if problem.answer is None]
+    unanswered = [problem.id for problem in problems if problem.verifier is None]
     if 0 < len(unanswered) < len(problems):
         notes.append(f"no answer in {len(unanswered)} of {len(problems)} rows (first: id {unanswered[0]})")
     return notes

@@ -8,11 +8,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from fgrpo.disk import FORMAT_VERSION, check_format, discard, replacing
 from fgrpo.errors import InputError, summarise
 from fgrpo.policy.policy import Policy
 from fgrpo.policy.storage import restore_weights, save_policy
-from fgrpo.training.folder import discard, replacing
-from fgrpo.training.recipe import FORMAT_VERSION
 
 
 @dataclass
@@ -47,8 +46,7 @@ def restore_checkpoint(root: Path, policy: Policy, optimizer: torch.optim.Optimi
     folder = found[-1]
     try:
         state = json.loads((folder / "state.json").read_text())
-        if (stored := state.pop("format_version")) != FORMAT_VERSION:
-            raise ValueError(f"it has format version {stored}, and this fgrpo reads {FORMAT_VERSION}")
+        check_format(state.pop("format_version"), folder)
         moments = load_file(folder / "optimizer.safetensors")
         restore_weights(policy, folder)
     except (OSError, ValueError, KeyError, SafetensorError) as error:

@@ -10,15 +10,13 @@ import numpy as np
 
 from fgrpo.errors import InputError
 from fgrpo.policy.prompts import Renderer
-from fgrpo.tasks.maze import Mazes
+from fgrpo.sampling.completion import attempt
 from fgrpo.tasks.problem import Problem, ProblemSet
 from fgrpo.tasks.sources import load_problems
 from fgrpo.training.settings import TrainSettings
 from fgrpo.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)
-
-_GENERATED_SAMPLE = 256  # how many generated problems stand for all of them
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,8 @@ class Data:
     held_out: ProblemSet | None
 
     @property
-    def mazes(self) -> Mazes | None:
-        return self.train.problems if isinstance(self.train.problems, Mazes) else None
+    def mazes(self) -> bool:
+        return self.train.problems[0].verifier == "maze"
 
     @property
     def sets(self) -> list[ProblemSet]:
@@ -39,7 +37,7 @@ class Data:
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for problem in _examined(self.train):
+        for problem in self.train.examined:
             digest.update(ascii((problem.prompt, problem.answer)).encode())
         return digest.hexdigest()
 
@@ -51,38 +49,41 @@ def load_data(settings: TrainSettings) -> Data:
         for note in problems.notes:
             log.warning("%s: %s.", problems.source, note)
 
-    if isinstance(train.problems, Mazes):
-        held_out = held_out or load_problems(f"maze:{train.problems.size}@test")
+    if train.test_source:
+        # Only a maze's evaluation is cheap enough to make unasked.
+        if held_out is None and (settings.holdout or Data(train, None).mazes):
+            held_out = load_problems(train.test_source)
     elif settings.holdout:
         train, held_out = _split(train, settings.holdout)
     elif held_out and (shared := {p.key for p in train.problems} & {p.key for p in held_out.problems}):
         log.warning("%d of the prompts in eval_data are in the training data too.", len(shared))
     if held_out:
         limit = settings.eval_limit or (settings.holdout if train.generated else None) or None
-        held_out = replace(held_out, problems=held_out.problems[:limit], generated=False)
+        held_out = replace(held_out, problems=held_out.problems[:limit], test_source=None)
     return Data(train, held_out)
 
 
 def answerable(problems: ProblemSet, verifier: Verifier) -> ProblemSet:
     """Without the problems whose gold answer the verifier cannot read."""
-    if problems.generated:
-        return problems
-    unusable = verifier.unusable_answers(problem.answer for problem in problems.problems)
-    return _without(
-        problems, [p.answer in unusable for p in problems.problems], "a missing or unreadable answer"
-    )
+    unusable = verifier.unusable([attempt(problem) for problem in problems.examined])
+    if all(unusable) or (problems.generated and any(unusable)):
+        raise InputError(
+            f"{problems.source} ({problems.layout}) has no answers that the verifier can check. "
+            "Name their column with --answer-column, or pass --verifier FILE.py:FUNCTION."
+        )
+    return problems if problems.generated else _without(problems, unusable, "a missing or unreadable answer")
 
 
 def short_enough(problems: ProblemSet, render: Renderer, limit: int) -> ProblemSet:
     if problems.generated:
         return problems
-    too_long = [len(render(problem.prompt).tokens) > limit for problem in problems.problems]
+    too_long = [len(render(problem).tokens) > limit for problem in problems.problems]
     return _without(problems, too_long, f"a prompt over {limit} tokens")
 
 
 def longest_rollout(problems: ProblemSet, render: Renderer, max_new_tokens: int, context: int | None) -> int:
     """The most tokens that a prompt and its completion can come to, which must fit the context."""
-    length, name = max((len(render(problem.prompt).tokens), problem.id) for problem in _examined(problems))
+    length, name = max((len(render(problem).tokens), problem.id) for problem in problems.examined)
     if context and length + max_new_tokens > context:
         raise InputError(
             f"{problems.source}: problem {name} has a prompt of {length} tokens, and with max_new_tokens "
@@ -101,10 +102,6 @@ def draw(problems: Sequence[Problem], stream: tuple[int, ...], start: int, count
 @lru_cache(maxsize=2)
 def _order(size: int, stream: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(stream).permutation(size)
-
-
-def _examined(problems: ProblemSet) -> Sequence[Problem]:
-    return problems.problems[:_GENERATED_SAMPLE] if problems.generated else problems.problems
 
 
 def _split(problems: ProblemSet, count: int) -> tuple[ProblemSet, ProblemSet]:

@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from fgrpo.disk import FORMAT_VERSION
 from fgrpo.errors import InputError
-from fgrpo.training.recipe import FORMAT_VERSION
 from fgrpo.training.run import train
 
 # Chosen on seeds from 100 up, which are never reported.
 SHARED: dict[str, Any] = {"data": "maze:11", "micro_batch_tokens": 16384, "sampling_batch_size": 256}
 WARM_UP: dict[str, Any] = {"model": "maze:small", "sft_steps": 1000, "steps": 0}
-RL: dict[str, Any] = {"steps": 150, "prompts_per_step": 32, "group_size": 8, "lr": 1e-4, "eval_every": 30}
+RL: dict[str, Any] = {"steps": 200, "prompts_per_step": 32, "group_size": 8, "lr": 1e-4, "eval_every": 25}
 GAMMAS = {"grpo": 0.0, "fgrpo": 1.0}
 
 

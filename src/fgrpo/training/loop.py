@@ -5,21 +5,22 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from fgrpo.disk import append_rows, replacing
 from fgrpo.errors import InputError
-from fgrpo.evaluation.heldout import exact_evaluation, sampled_evaluation
-from fgrpo.policy.maze_models import spells_mazes
-from fgrpo.sampling.groups import Group, Purpose, Roller
+from fgrpo.evaluation.trajectories import RareSet
+from fgrpo.progress import progress
+from fgrpo.sampling.groups import Group, Roller
+from fgrpo.sampling.settings import Purpose
 from fgrpo.training.checkpoint import Position, restore_checkpoint, save_checkpoint
 from fgrpo.training.credit import credit
 from fgrpo.training.data import Data, draw
-from fgrpo.training.folder import RunFolder, append_rows
+from fgrpo.training.folder import RunFolder
 from fgrpo.training.health import Health
+from fgrpo.training.heldout import evaluate_held_out
 from fgrpo.training.metrics import batch_metrics, rollout_rows
-from fgrpo.training.progress import progress
 from fgrpo.training.settings import TrainSettings
 from fgrpo.training.trackers import tracking
 from fgrpo.training.update import Learner
-from fgrpo.verifiers.maze import MazeGrader
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class Trainer:
     folder: RunFolder
     data: Data
     roller: Roller
+    rare: RareSet | None
 
     def __post_init__(self) -> None:
         """Pick up from the newest checkpoint, if there is one. Nothing is written yet."""
@@ -39,7 +41,7 @@ class Trainer:
         self._health = Health(self.settings.idle_steps)
         fingerprint = self.data.fingerprint()
         restored = restore_checkpoint(self.folder.checkpoints, sampler.policy, self._learner.optimizer)
-        if restored is None and self.folder.model.exists() and self.folder.metrics.stat().st_size:
+        if restored is None and self.folder.model.exists() and self.folder.metrics.exists():
             raise InputError(
                 f"{self.folder.path} is finished and has no checkpoint to go on from. Start a new run "
                 "from its model."
@@ -118,23 +120,22 @@ class Trainer:
 
     def _evaluate(self) -> dict[str, float]:
         """Write an evaluation down, and return it under the trackers' names."""
-        if self.data.held_out is None:
-            return {}
-        settings, roller, step, problems = (
-            self.settings,
-            self.roller,
-            self._position.step,
-            self.data.held_out.problems,
-        )
-        if isinstance(roller.verifier.grader, MazeGrader) and spells_mazes(roller.sampler.policy.tokenizer):
-            result = exact_evaluation(roller, problems, settings.micro_batch_tokens)
-        else:
-            result = sampled_evaluation(roller, problems, settings.eval_samples, settings.seed, step)
-        append_rows(self.folder.evals, [{"step": step, **result}])
-        values = result["pass_at_k"]
-        shown = [k for k in values if k in ("1", "8", "256", str(result["samples"]))]
-        log.info("Held out, step %d:  %s", step, "  ".join(f"pass@{k} {values[k]:.1%}" for k in shown))
-        return {f"eval/pass_at_{k}": value for k, value in values.items()}
+        settings, folder, step = self.settings, self.folder, self._position.step
+        values = {}
+        if self.data.held_out:
+            with replacing(folder.latest_evaluation if step else folder.first_evaluation) as draft:
+                result = evaluate_held_out(self.roller, self.data.held_out, settings, step, draft)
+            append_rows(folder.evals, [{"step": step, **result}])
+            passes = result["pass_at_k"]
+            shown = [k for k in passes if k in ("1", "8", "256", str(result["samples"]))]
+            log.info("Held out, step %d:  %s", step, "  ".join(f"pass@{k} {passes[k]:.1%}" for k in shown))
+            values = {f"eval/pass_at_{k}": value for k, value in passes.items()}
+        if self.rare:
+            rise = float(self.rare.rises(self.roller.sampler.policy, settings.micro_batch_tokens).mean())
+            append_rows(folder.forgetting, [{"step": step, "nll_rise": rise}])
+            log.info("Rare trajectories, step %d:  NLL rise %.3f", step, rise)
+            values["eval/rare_nll_rise"] = rise
+        return values
 
     def _due(self, every: int) -> bool:
         step = self._position.step

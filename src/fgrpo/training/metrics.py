@@ -39,7 +39,7 @@ def rollout_rows(batch: Sequence[Credited], step: int, count: int) -> Iterator[d
                 "problem_id": group.problem.id,
                 "prompt": group.prompt.text,
                 "answer": group.problem.answer,
-                "completion": group.texts[index],
+                "completion": group.completions[index].text,
                 "finished": group.completions[index].finished,
                 "correct": verdict.correct,
                 "reward": verdict.reward,

@@ -3,28 +3,26 @@
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import asdict
-from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
+from fgrpo.disk import FORMAT_VERSION, check_format, write_config
 from fgrpo.errors import InputError, summarise
-from fgrpo.training.folder import RunFolder
+from fgrpo.settings import anchored
+from fgrpo.training.folder import KIND, RunFolder
 from fgrpo.training.settings import MonitorSettings, TrainSettings
+from fgrpo.verifiers.settings import IN_PYTHON
 
-FORMAT_VERSION = 1
-_LIBRARIES = ("fgrpo", "torch", "transformers", "peft", "math-verify")
-_RECORDS = ("format_version", "versions", "objective")  # in config.yaml, but not settings
-_IN_PYTHON = "Python function: "
-_PATHS = ("model", "data", "eval_data", "verifier", "chat_template")
+_RECORDS = ("format_version", "kind", "versions", "objective")  # in config.yaml, but not settings
 
 # What a resumed run may change, because the steps already taken would have been the same.
 _FREE = {
     *("out", "steps", "device", "micro_batch_tokens", "sampling_batch_size", "activation_checkpointing"),
     *("share_prefix", "verifier_workers", "verifier_timeout"),
-    *set(MonitorSettings.model_fields) - {"eval_data", "holdout"},
+    *set(MonitorSettings.model_fields) - {"eval_data", "holdout", "rare_trajectories"},
 }
 
 
@@ -49,18 +47,18 @@ def resolve_settings(
 ) -> TrainSettings:
     """The overrides, over the recipe, over what a resumed run has stored."""
     values = {**(read_recipe(Path(recipe)) if recipe is not None else {}), **overrides}
-    function = values.get("verifier")
-    if callable(function):
-        values["verifier"] = _IN_PYTHON + getattr(function, "__name__", type(function).__name__)
-    values = _anchored(values, Path.cwd())
+    function = callable(values.get("verifier"))
+    values = anchored(values, Path.cwd())
     config = (
         RunFolder(values["out"]).config if resume and isinstance(values.get("out"), str | PathLike) else None
     )
     stored = read_recipe(config) if config and config.exists() else {}
     settings = TrainSettings.from_values(stored | values)
     if stored:
-        _check_same_run(TrainSettings.from_values(stored), settings)
-    if (settings.verifier or "").startswith(_IN_PYTHON) and not callable(function):
+        settings.check_unchanged(
+            TrainSettings.from_values(stored).model_dump(), _FREE, f"resume {settings.out}"
+        )
+    if (settings.verifier or "").startswith(IN_PYTHON) and not function:
         raise InputError(f"The verifier was a {settings.verifier}. Pass it again, to fgrpo.train.")
     return settings
 
@@ -73,38 +71,11 @@ def read_recipe(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the recipe {path}. {summarise(error)}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold settings, one `key: value` a line.")
-    if str(values.get("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise InputError(
-            f"{path} has format version {values['format_version']}, and this fgrpo reads "
-            f"{FORMAT_VERSION}. Upgrade it."
-        )
-    return _anchored(
+    check_format(values.get("format_version", FORMAT_VERSION), path)
+    return anchored(
         {str(k).replace("-", "_"): v for k, v in values.items() if k not in _RECORDS}, path.parent
     )
 
 
-def _anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Make absolute those paths that exist from `folder`, so that a run resumes from anywhere."""
-    values = dict(values)
-    for key in _PATHS:
-        if isinstance(value := values.get(key), str | Path) and value:
-            file, colon, function = str(value).rpartition(":") if key == "verifier" else (str(value), "", "")
-            path = folder / Path(file).expanduser()
-            if file and path.exists():
-                values[key] = f"{path.resolve()}{colon}{function}"
-    return values
-
-
-def config_text(settings: TrainSettings) -> str:
-    records = {"objective": asdict(settings.parts), "versions": {name: version(name) for name in _LIBRARIES}}
-    values = {"format_version": FORMAT_VERSION, **settings.model_dump(), **records}
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-
-
-def _check_same_run(stored: TrainSettings, settings: TrainSettings) -> None:
-    before, now = stored.model_dump(), settings.model_dump()
-    changes = [
-        f"{k} was {before[k]!r} and is now {now[k]!r}" for k in now if k not in _FREE and before[k] != now[k]
-    ]
-    if changes:
-        raise InputError(f"Cannot resume {settings.out} with other settings: {'; '.join(changes)}.")
+def store_settings(folder: RunFolder, settings: TrainSettings) -> None:
+    write_config(folder.path, KIND, {**settings.model_dump(), "objective": asdict(settings.parts)})

@@ -7,7 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from fgrpo.disk import claimed, read_rows, replacing
 from fgrpo.errors import InputError
+from fgrpo.evaluation.trajectories import RareSet
 from fgrpo.policy import maze_models
 from fgrpo.policy.paths import choose_path
 from fgrpo.policy.policy import Policy
@@ -15,18 +17,17 @@ from fgrpo.policy.prompts import Renderer
 from fgrpo.policy.storage import load_policy, save_merged, save_policy
 from fgrpo.sampling.groups import Roller
 from fgrpo.sampling.local import LocalSampler
+from fgrpo.sampling.settings import DEFAULT_NEW_TOKENS
 from fgrpo.training.data import Data, answerable, load_data, longest_rollout, short_enough
-from fgrpo.training.folder import RunFolder, read_rows, replacing
+from fgrpo.training.folder import KIND, RunFolder
 from fgrpo.training.loop import Trainer
-from fgrpo.training.recipe import config_text, resolve_settings
+from fgrpo.training.recipe import resolve_settings, store_settings
 from fgrpo.training.settings import TrainSettings
 from fgrpo.training.trackers import check_installed
 from fgrpo.training.warmup import warm_up
 from fgrpo.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)
-
-DEFAULT_NEW_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,13 @@ def train(recipe: str | PathLike[str] | None = None, *, resume: bool = False, **
     resolved = resolve_settings(recipe, settings, resume)
     check_installed(resolved.log_to)
     folder = RunFolder(resolved.out)
-    with folder.claimed(resume):
+    with claimed(folder.path, KIND):
+        if folder.config.exists() and not resume:
+            raise InputError(
+                f"{folder.path} already holds a run. Continue it with --resume, or choose another out."
+            )
         data = load_data(resolved)
-        with Verifier(function or _verifier_name(resolved, data), resolved) as verifier:
+        with Verifier(resolved, function) as verifier:
             policy = _train(resolved, folder, data, verifier)
         if policy.adapter:
             with replacing(folder.adapter) as draft:
@@ -67,9 +72,7 @@ def train(recipe: str | PathLike[str] | None = None, *, resume: bool = False, **
 
 
 def _train(settings: TrainSettings, folder: RunFolder, data: Data, verifier: Verifier) -> Policy:
-    max_new_tokens = settings.max_new_tokens or (
-        data.mazes.longest_completion if data.mazes else DEFAULT_NEW_TOKENS
-    )
+    max_new_tokens = settings.max_new_tokens or data.train.longest_completion or DEFAULT_NEW_TOKENS
     if settings.overlong_buffer > max_new_tokens:
         raise InputError(f"overlong_buffer cannot exceed max_new_tokens, which is {max_new_tokens}.")
     if settings.sft_steps and not data.mazes:
@@ -86,41 +89,32 @@ def _train(settings: TrainSettings, folder: RunFolder, data: Data, verifier: Ver
     longest = max(
         longest_rollout(problems, render, max_new_tokens, policy.context_length) for problems in data.sets
     )
-    obstacle = choose_path(policy, longest, settings.share_prefix)
+    rare = RareSet.read(Path(settings.rare_trajectories), policy) if settings.rare_trajectories else None
+    obstacle = choose_path(policy, max(longest, rare.longest if rare else 0), settings.share_prefix)
     _describe(policy, data, obstacle)
 
     sampler = LocalSampler(policy, max_new_tokens, settings.temperature, settings.sampling_batch_size)
     roller = Roller(render, sampler, verifier, settings.data)
     if settings.sft_steps and not warmed:
-        folder.write_config(config_text(settings))
+        store_settings(folder, settings)
         warm_up(roller, data.train.problems, settings)
         with replacing(folder.warmed) as draft:
             save_policy(policy, draft)
-    trainer = Trainer(settings, folder, data, roller)
-    folder.write_config(config_text(settings))
+    trainer = Trainer(settings, folder, data, roller, rare)
+    store_settings(folder, settings)
     trainer.run()
     return policy
 
 
 def _starting_policy(settings: TrainSettings, source: str, data: Data, max_new_tokens: int) -> Policy:
     if not source.startswith(maze_models.PREFIX):
-        return load_policy(settings, source, settings.seed)
+        return load_policy(settings, source, settings, settings.seed)
     if settings.lora_rank:
         raise InputError(f"{source} is a new model with random weights, which leaves LoRA nothing to adapt.")
     prompt_length = max(len(problems.problems[0].prompt) for problems in data.sets)
     with TemporaryDirectory() as scratch:
         maze_models.create(source, prompt_length + max_new_tokens, settings.seed, Path(scratch))
-        return load_policy(settings, scratch)
-
-
-def _verifier_name(settings: TrainSettings, data: Data) -> str:
-    name = settings.verifier or data.train.verifier
-    if name is None:
-        raise InputError(
-            f"{settings.data} ({data.train.layout}) has no answers that a built-in verifier can check. "
-            "Name their column with --answer-column, or pass --verifier FILE.py:FUNCTION."
-        )
-    return name
+        return load_policy(settings, scratch, settings)
 
 
 def _describe(policy: Policy, data: Data, obstacle: str | None) -> None:

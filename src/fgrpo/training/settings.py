@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fgrpo.objective.settings import ObjectiveSettings
-from fgrpo.policy.settings import PolicySettings, PromptSettings
+from fgrpo.policy.settings import PolicySettings, PromptSettings, RuntimeSettings
 from fgrpo.sampling.settings import SamplingSettings
 from fgrpo.settings import Settings
 from fgrpo.tasks.settings import ColumnSettings
@@ -16,7 +16,7 @@ class RunSettings(Settings):
     """Run"""
 
     data: str = Field(min_length=1)
-    """The training problems: a file, a hub dataset NAME[:CONFIG][@SPLIT], or maze:SIZE."""
+    """The training problems: a file, a hub dataset NAME[:CONFIG][@SPLIT], reasoning-gym:TASK or maze:SIZE."""
     out: str = Field(min_length=1)
     """The run's folder."""
     steps: int = Field(100, ge=0)
@@ -31,6 +31,8 @@ class RunSettings(Settings):
     """DAPO's dynamic sampling: replace groups that are all right or all wrong."""
     dynamic_sampling_rounds: int = Field(10, ge=1)
     """The most batches that dynamic sampling draws for one step."""
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    """Leave out problems with longer prompts, and say how many."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the data order, the samples and any new weights."""
 
@@ -72,6 +74,8 @@ class MonitorSettings(Settings):
     """Samples of each held-out problem, and so the largest k."""
     eval_limit: int | None = Field(None, ge=1)
     """Evaluate on only the first so many held-out problems."""
+    rare_trajectories: str | None = None
+    """A folder from `fgrpo forgetting`, whose rare trajectories' NLL rise is measured at each evaluation."""
     save_every: int = Field(50, ge=0)
     """Steps between checkpoints, besides one after the last step; 0 for none at all."""
     keep_checkpoints: int = Field(2, ge=1)
@@ -87,6 +91,7 @@ class MonitorSettings(Settings):
 ROOMS = (
     RunSettings,
     PolicySettings,
+    RuntimeSettings,
     ObjectiveSettings,
     OptimizerSettings,
     SamplingSettings,
@@ -107,15 +112,15 @@ class TrainSettings(
     SamplingSettings,
     OptimizerSettings,
     ObjectiveSettings,
+    RuntimeSettings,
     PolicySettings,
     RunSettings,
 ):
     @field_validator("log_to", "lora_targets", mode="before")
     @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        items = [value] if isinstance(value, str) else value
-        if isinstance(items, list | tuple):
-            return [name.strip() for item in items for name in str(item).split(",")]
+    def _split_at_commas(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [name.strip() for item in value for name in str(item).split(",")]
         return value
 
     @model_validator(mode="after")
@@ -123,6 +128,10 @@ class TrainSettings(
         if self.updates_per_step > self.prompts_per_step:
             raise ValueError(
                 "updates_per_step cannot exceed prompts_per_step: a mini-batch holds whole groups."
+            )
+        if self.temperature == 0:
+            raise ValueError(
+                "temperature must be above 0 in training, or a group's rollouts are all the same."
             )
         if self.holdout and self.eval_data:
             raise ValueError("Set holdout or eval_data, not both.")

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from fgrpo.evaluation.heldout import solutions
 from fgrpo.policy.scoring import micro_batches, score
-from fgrpo.sampling.groups import Purpose, Roller
+from fgrpo.progress import progress
+from fgrpo.sampling.groups import Roller
+from fgrpo.sampling.settings import Purpose
 from fgrpo.tasks.problem import Problem
 from fgrpo.training.data import draw
-from fgrpo.training.progress import progress
+from fgrpo.training.heldout import solutions
 from fgrpo.training.settings import TrainSettings
 from fgrpo.training.update import Optimizer
 

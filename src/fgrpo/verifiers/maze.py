@@ -10,4 +10,7 @@ class MazeGrader(Grader):
     isolated = False
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [Verdict.binary(a.finished and a.completion.strip() == a.answer) for a in attempts]
+        return [
+            Verdict.binary(a.finished and a.completion.strip() == a.answer, a.completion.strip())
+            for a in attempts
+        ]

@@ -14,6 +14,9 @@ class Attempt:
     prompt: str | list[dict[str, Any]] = ""
     row: Mapping[str, Any] = field(default_factory=dict)
     tokens: Sequence[int] = ()
+    verifier: str | None = None  # the built-in verifier that suits the problem
+    tolerance: float = 0.0
+    absolute_tolerance: float = 0.0
     source: str = ""
     step: int = 0
 
@@ -23,10 +26,12 @@ class Verdict:
     reward: float | None  # None: no verdict, so the rollout is left out of its group's statistics
     correct: bool | None = None  # None: the reward has to tell; `Verifier` fills it in
     failure: str | None = None  # why the verifier gave no answer of its own
+    extracted: str | None = field(default=None, compare=False)  # equal for answers that vote together
+    scores: Mapping[str, float] = field(default_factory=dict, compare=False)  # a benchmark's further measures
 
     @classmethod
-    def binary(cls, correct: bool) -> "Verdict":
-        return cls(float(correct), correct)
+    def binary(cls, correct: bool, extracted: str | None = None) -> "Verdict":
+        return cls(float(correct), correct, extracted=extracted)
 
 
 class Grader:
@@ -36,12 +41,13 @@ class Grader:
     isolated = True  # may hang or crash, so runs in a worker
     failure_reward: float | None = 0.0
     needs_answer = True
+    checks_problems = False  # `unreadable` is worth calling
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         raise NotImplementedError
 
-    def unreadable(self, answer: str) -> bool:
-        """Whether nothing could ever match this gold answer."""
+    def unreadable(self, attempt: Attempt) -> bool:
+        """Whether no completion could ever be right for the attempt's problem."""
         return False
 
     def warm_up(self) -> None:

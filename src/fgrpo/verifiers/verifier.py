@@ -1,80 +1,109 @@
 """A verdict for every attempt, in order, whatever the grader does."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Self
 
 from fgrpo.errors import InputError, suggestion
+from fgrpo.verifiers.choice import ChoiceGrader
 from fgrpo.verifiers.custom import CustomGrader, RewardFunction, load_function
+from fgrpo.verifiers.gym import GymGrader
+from fgrpo.verifiers.ifeval.grader import IFEvalGrader
 from fgrpo.verifiers.math.grader import MathGrader
 from fgrpo.verifiers.maze import MazeGrader
 from fgrpo.verifiers.pool import GraderFailure, InProcess, Workers
 from fgrpo.verifiers.settings import VerifierSettings
+from fgrpo.verifiers.synlogic import SynLogicGrader
 from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
 
 _BUILT_IN: dict[str, Callable[[VerifierSettings], Grader]] = {
     "math": lambda settings: MathGrader(settings.tolerance),
+    "choice": lambda _: ChoiceGrader(),
+    "ifeval": lambda _: IFEvalGrader(),
     "maze": lambda _: MazeGrader(),
+    "reasoning-gym": lambda _: GymGrader(),
+    "synlogic": lambda settings: SynLogicGrader(settings.synlogic_path),
 }
 
 
 class Verifier:
-    """A function passed as an object runs in this process: it may close over things that cannot be copied."""
+    """Grades by the user's verifier if there is one, and otherwise by each problem's own.
 
-    def __init__(self, rule: str | RewardFunction, settings: VerifierSettings) -> None:
-        self._settings = settings
+    A function passed as an object runs in this process: it may close over things that cannot be copied.
+    """
+
+    def __init__(self, settings: VerifierSettings, function: RewardFunction | None = None) -> None:
+        # The room's own settings, because a subclass would bring its imports into each worker.
+        self._settings = VerifierSettings(**settings.model_dump(include=set(VerifierSettings.model_fields)))
+        self._chosen = function or settings.verifier
         self._rewards_seen: set[float] = set()
-        self.grader = _build(rule, settings)
-        count = settings.verifier_workers
-        self._runner: Workers | InProcess
-        if count == 0 or callable(rule) or not self.grader.isolated:
-            self._runner = InProcess(self.grader)
-        else:
-            # The room's own settings, because a subclass would bring its imports into each worker.
-            own = VerifierSettings(**settings.model_dump(include=set(VerifierSettings.model_fields)))
-            self._runner = Workers(partial(_build, rule, own), count or min(8, os.cpu_count() or 1))
+        self._running: dict[str | None, tuple[Grader, Workers | InProcess]] = {}
+        if self._chosen:
+            self._grader(None)  # a bad one is refused at once
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._runner.close()
+        for _grader, runner in self._running.values():
+            runner.close()
 
     def grade(self, groups: Sequence[Sequence[Attempt]]) -> list[list[Verdict]]:
         """Each group holds attempts at one problem."""
-        calls = [[group] if self.grader.whole_groups else [[one] for one in group] for group in groups]
-        started = [[self._start(attempts) for attempts in group] for group in calls]
+        started = []
+        for group in groups:
+            whole = group and self._grader(group[0].verifier)[0].whole_groups
+            started.append([self._start(group)] if whole else [self._start([one]) for one in group])
         return [[self._settled(verdict) for wait in group for verdict in wait()] for group in started]
 
-    def unusable_answers(self, answers: Iterable[str | None]) -> set[str | None]:
-        """The gold answers with which no completion could be right."""
-        if not self.grader.needs_answer:
-            return set()
-        distinct = set(answers)
-        unusable = distinct & {None}
-        seconds = self._settings.verifier_timeout
-        checks = {
-            a: self._runner.submit("unreadable", a, seconds) for a in distinct if a and not a.isdecimal()
-        }
-        for answer, unreadable in checks.items():
+    def unusable(self, blanks: Sequence[Attempt]) -> list[bool]:
+        """For an attempt at each problem, whether no completion could be right. Starts the workers too."""
+        checks: dict[tuple[str | None, str | None], Callable[[], bool]] = {}
+
+        def start(blank: Attempt) -> Callable[[], bool]:
+            if not (self._chosen or blank.verifier):
+                return lambda: True
+            grader, runner = self._grader(blank.verifier)
+            if not grader.checks_problems or (grader.needs_answer and (blank.answer or "0").isdecimal()):
+                return lambda: grader.needs_answer and blank.answer is None
+            # Where the gold answer is all that matters, each is read once.
+            key = blank.verifier, blank.answer
+            if key not in checks or not grader.needs_answer:
+                checks[key] = runner.submit("unreadable", blank, self._settings.verifier_timeout)
+            return checks[key]
+
+        def outcome(check: Callable[[], bool]) -> bool:
             try:
-                if unreadable():
-                    unusable.add(answer)
+                return check()
             except GraderFailure:
-                unusable.add(answer)
-        return unusable
+                return True
+
+        return [outcome(check) for check in [start(blank) for blank in blanks]]
+
+    def _grader(self, own: str | None) -> tuple[Grader, Workers | InProcess]:
+        key = None if self._chosen else own
+        if key not in self._running:
+            rule, count = self._chosen or own or "math", self._settings.verifier_workers
+            grader = _build(rule, self._settings)
+            if count == 0 or callable(rule) or not grader.isolated:
+                self._running[key] = grader, InProcess(grader)
+            else:
+                build = partial(_build, rule, self._settings)
+                self._running[key] = grader, Workers(build, count or min(8, os.cpu_count() or 1))
+        return self._running[key]
 
     def _start(self, attempts: Sequence[Attempt]) -> Callable[[], list[Verdict]]:
-        result = self._runner.submit("grade", attempts, self._settings.verifier_timeout * len(attempts))
+        grader, runner = self._grader(attempts[0].verifier)
+        result = runner.submit("grade", attempts, self._settings.verifier_timeout * len(attempts))
 
         def wait() -> list[Verdict]:
             try:
                 return result()
             except GraderFailure as failure:
                 if len(attempts) == 1:
-                    return [Verdict(self.grader.failure_reward, False, str(failure))]
+                    return [Verdict(grader.failure_reward, False, str(failure))]
             # One bad completion must not cost the others their verdicts.
             return [verdict for alone in [self._start([one]) for one in attempts] for verdict in alone()]
 

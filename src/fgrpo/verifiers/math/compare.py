@@ -1,7 +1,7 @@
 """Whether two answers say the same. Values are compared exactly, and relations and sets by math-verify."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 from math_verify import verify
@@ -12,14 +12,40 @@ from fgrpo.verifiers.math.structure import SET, TUPLE, UNION, Answer, Named, Sev
 _DIGITS = 120  # for irrational numbers, which then count as equal from 100 digits on
 
 
-def equivalent(gold: str, given: str, tolerance: float = 0.0) -> bool:
+class Tolerance(NamedTuple):
+    relative: float = 0.0
+    absolute: float = 0.0
+
+    def around(self, gold: Any) -> Any:
+        return max(sympy.Rational(str(self.relative)) * abs(gold), sympy.Rational(str(self.absolute)))
+
+
+def equivalent(gold: str, given: str, tolerance: Tolerance) -> bool:
     expected, found = read(gold), read(given)
-    return (
-        expected is not None and found is not None and _same(expected, found, sympy.Rational(str(tolerance)))
-    )
+    return expected is not None and found is not None and _same(expected, found, tolerance)
 
 
-def _same(gold: Answer, given: Answer, tolerance: Any) -> bool:
+def canonical(given: str) -> str:
+    """One spelling for an answer's usual forms, so that 0.5 and 1/2 vote together."""
+
+    def spell(answer: Answer) -> str:
+        if isinstance(answer, Named):
+            return spell(answer.value)
+        if isinstance(answer, Several):
+            items = [spell(item) for item in answer.items]
+            return f"{answer.kind}: {'; '.join(sorted(items) if answer.kind in (SET, UNION) else items)}."
+        if not isinstance(answer.expression, sympy.Expr) or (answer.text.isalpha() and len(answer.text) > 2):
+            return answer.text.casefold()
+        return str(answer.expression.doit())
+
+    try:
+        found = read(given)
+        return (spell(found) if found else given)[:200]
+    except Exception:  # sympy refuses odd expressions in many ways; the verdict must stand
+        return given[:200]
+
+
+def _same(gold: Answer, given: Answer, tolerance: Tolerance) -> bool:
     if gold == given:
         return True
     if isinstance(gold, Named) and isinstance(given, Named) and gold.name == given.name:
@@ -44,7 +70,7 @@ def _same(gold: Answer, given: Answer, tolerance: Any) -> bool:
     return False
 
 
-def _same_items(gold: Several, given: Several, tolerance: Any) -> bool:
+def _same_items(gold: Several, given: Several, tolerance: Tolerance) -> bool:
     if len(gold.items) != len(given.items):
         return False
     if {gold.kind, given.kind} <= {SET, TUPLE} and _has_unknowns(gold) != _has_unknowns(given):
@@ -70,7 +96,7 @@ def _has_unknowns(answer: Several) -> bool:
     return len({item.name for item in answer.items if isinstance(item, Named)}) > 1
 
 
-def _same_value(gold: Value, given: Value, tolerance: Any) -> bool:
+def _same_value(gold: Value, given: Value, tolerance: Tolerance) -> bool:
     a, b = gold.expression, given.expression
     if a is None or b is None:
         # The qualifier (a base, or p.m.) may be left unsaid, but not contradicted.
@@ -90,7 +116,7 @@ def _same_value(gold: Value, given: Value, tolerance: Any) -> bool:
     )
 
 
-def _same_expression(gold: Any, given: Any, tolerance: Any) -> bool:
+def _same_expression(gold: Any, given: Any, tolerance: Tolerance) -> bool:
     if not (isinstance(gold, sympy.Expr) and isinstance(given, sympy.Expr)):
         return _verify(gold, given)
     gold, given = (_constants(expression).doit() for expression in (gold, given))
@@ -101,13 +127,10 @@ def _same_expression(gold: Any, given: Any, tolerance: Any) -> bool:
         return bool(sympy.simplify(gold - given) == 0)
     if not (gold.is_finite and given.is_finite):
         return False
-    if not (gold.is_Rational and given.is_Rational):
-        gold, given, tolerance = (
-            gold.evalf(_DIGITS),
-            given.evalf(_DIGITS),
-            tolerance + sympy.Rational(1, 10**100),
-        )
-    return (abs(gold - given) <= tolerance * abs(gold)) is sympy.true
+    if gold.is_Rational and given.is_Rational:
+        return bool(abs(gold - given) <= tolerance.around(gold))
+    gold, given = gold.evalf(_DIGITS), given.evalf(_DIGITS)
+    return (abs(gold - given) <= tolerance.around(gold) + abs(gold) / 10**100) is sympy.true
 
 
 def _constants(expression: Any) -> Any:

@@ -3,9 +3,9 @@
 import re
 
 from fgrpo.latex import last_box
+from fgrpo.verifiers.reply import after_thinking, last_tagged
 
 _WINDOW = 2000  # characters searched for an unboxed answer, which bounds the regexes' work
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _MARKER = re.compile(
     r"(?:\banswers?\**[ \t]{0,3}(?:is\b|are\b|:|=)|####(?=[ \t]*[-$\\\d]))[:*\s]*", re.IGNORECASE
 )
@@ -28,8 +28,8 @@ def final_answer(completion: str, finished: bool = True, thinking: bool = False)
     if (box := last_box(text)) is not None:
         return box or None
     text = text[-_WINDOW:]
-    if tagged := _TAGGED.findall(text):
-        text, finished = f"answer: {tagged[-1]}", True
+    if (tagged := last_tagged(text)) is not None:
+        text, finished = f"answer: {tagged}", True
     markers = list(_MARKER.finditer(text))
     rest = text[markers[-1].end() :] if markers else text.strip()
     sentence, *more = _SENTENCE_END.split(rest, maxsplit=1)
@@ -41,12 +41,6 @@ def final_answer(completion: str, finished: bool = True, thinking: bool = False)
     if not markers and not more and _prose_start(sentence) == len(sentence):
         return sentence or None  # nothing but a formula
     return _last_number(rest) or (sentence if markers or not more else None) or _last_number(text)
-
-
-def after_thinking(completion: str, thinking: bool) -> str:
-    """What follows the reasoning: nothing, if it never ends."""
-    _, closed, text = completion.rpartition("</think>")
-    return "" if "<think>" in text or (thinking and not closed) else text
 
 
 def _stated(sentence: str) -> str | None:

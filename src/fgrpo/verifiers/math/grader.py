@@ -8,23 +8,28 @@ from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
 class MathGrader(Grader):
     """Its methods import sympy themselves, so that only the workers pay for it."""
 
-    def __init__(self, tolerance: float = 0.0) -> None:
+    checks_problems = True
+
+    def __init__(self, tolerance: float | None = None) -> None:
         self._tolerance = tolerance
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        from fgrpo.verifiers.math.compare import equivalent
+        return [self._grade(attempt) for attempt in attempts]
 
-        verdicts = []
-        for attempt in attempts:
-            given = final_answer(attempt.completion, attempt.finished, attempt.thinking)
-            correct = bool(given and attempt.answer and equivalent(attempt.answer, given, self._tolerance))
-            verdicts.append(Verdict.binary(correct))
-        return verdicts
+    def _grade(self, attempt: Attempt) -> Verdict:
+        from fgrpo.verifiers.math.compare import Tolerance, canonical, equivalent
 
-    def unreadable(self, answer: str) -> bool:
+        given = final_answer(attempt.completion, attempt.finished, attempt.thinking)
+        if not (given and attempt.answer):
+            return Verdict.binary(False)
+        relative = attempt.tolerance if self._tolerance is None else self._tolerance
+        correct = equivalent(attempt.answer, given, Tolerance(relative, attempt.absolute_tolerance))
+        return Verdict.binary(correct, canonical(given))
+
+    def unreadable(self, attempt: Attempt) -> bool:
         from fgrpo.verifiers.math.structure import read
 
-        return read(answer) is None
+        return read(attempt.answer or "") is None
 
     def warm_up(self) -> None:
         # math-verify warns that its signal-based timeout is off. The pool's deadline replaces it.

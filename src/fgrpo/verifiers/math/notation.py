@@ -1,6 +1,7 @@
 """Rewrite the many spellings of an answer into one, without changing what it says."""
 
 import re
+from fractions import Fraction
 
 _SYMBOLS = str.maketrans(
     {
@@ -60,7 +61,7 @@ _POWER = r"(?:\^(?:\d|\{-?\d\}))?"
 _UNIT = re.compile(
     rf"(?<=[\w)}}\] ])(?:\s*(?:/|\\cdot|\\mu)?\s*"
     rf"\\text\{{(?![^{{}}]*\b(?:not|if|than|least|most)\b)[A-Za-z./ ]*\}}{_POWER})+$"
-    rf"|(?<=\d) +(?!(?:not|sin|cos|tan|log)\b)(?:(?:square|cubic) )?"
+    rf"|(?<=[\d}}]) +(?!(?:not|sin|cos|tan|log)\b)(?:(?:square|cubic) )?"
     rf"(?:[A-Za-z]{{3,}}|[ckm]m|[km]g|ml|ft|in|hr)(?:/[a-z]+)?{_POWER}$"
 )
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)\s*(?:\\text\{)?\s*(?:([ap])\.?m\.?)?\s*\}?", re.IGNORECASE)
@@ -89,11 +90,17 @@ def numeral(text: str) -> tuple[str, str] | None:
     return (found[1], (found[2] or "").lower()) if found else None
 
 
-def exact_numbers(text: str) -> str:
-    """Spell out e-notation and repeating decimals, which the LaTeX parser does not know."""
+def for_parser(text: str) -> str:
+    """Respell what the LaTeX parser would round, misread or refuse."""
     text = _SCIENTIFIC.sub(r"(\1 \\times 10^{\2})", text)
-    text = re.sub(r"(?<=\d)\.(?![\d\\])", "", text)  # as in 1./3
-    return _REPEATING.sub(_repeating_as_sum, text)
+    text = _REPEATING.sub(_repeating_as_sum, text)
+    text = re.sub(r"\d*\.\d+|\d+\.", lambda decimal: _as_fraction(Fraction(decimal[0])), text)
+    text = re.sub(r"(?<![A-Za-z\\])E(?=_)", r"\\Xi", text)  # it takes any E for Euler's number
+    return text.replace(r"\odot", "o")
+
+
+def _as_fraction(value: Fraction) -> str:
+    return str(value) if value.denominator == 1 else rf"(\frac{{{value.numerator}}}{{{value.denominator}}})"
 
 
 def _repeating_as_sum(found: re.Match[str]) -> str:

@@ -13,7 +13,7 @@ import sympy
 from latex2sympy2_extended import latex2sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 
-from fgrpo.verifiers.math.notation import exact_numbers, numeral, tidy, without_units
+from fgrpo.verifiers.math.notation import for_parser, numeral, tidy, without_units
 
 MAX_LENGTH = 1000
 SET, UNION, TUPLE = "{}", "union", "()"
@@ -74,8 +74,9 @@ def parse(text: str) -> Any:
         return sympy.Rational(Fraction(text))
     if re.search(r"(?<![\^_])\d +\d", text):
         raise ValueError("two numbers side by side")
-    parsed = latex2sympy(exact_numbers(text), conversion_config=ConversionConfig(lowercase_symbols=False))
-    return parsed.xreplace({number: sympy.Rational(str(number)) for number in parsed.atoms(sympy.Float)})
+    parsed = latex2sympy(for_parser(text), conversion_config=ConversionConfig(lowercase_symbols=False))
+    # To sympy, v does not depend on t, so dv/dt would be 0 and all its multiples equal.
+    return parsed.xreplace({rate: sympy.Symbol(str(rate)) for rate in parsed.atoms(sympy.Derivative)})
 
 
 def _read(text: str) -> Answer:

@@ -12,7 +12,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 @contextmanager
-def progress(label: str, done: int, total: int) -> Iterator[Callable[[str], None]]:
+def progress(label: str, done: int, total: int) -> Iterator[Callable[..., None]]:
     """Yields a function to call after each step, with a few words on how it went."""
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -28,9 +28,9 @@ def progress(label: str, done: int, total: int) -> Iterator[Callable[[str], None
     task = bar.add_task(label, total=total, completed=done, status="")
     last_line = -float("inf")
 
-    def advance(status: str) -> None:
+    def advance(status: str, count: int = 1) -> None:
         nonlocal done, last_line
-        done += 1
+        done += count
         bar.update(task, completed=done, status=status)
         if not console.is_terminal and (
             done == total or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES

@@ -1,0 +1,94 @@
+"""The commands that measure a model, and the one that reports on it."""
+
+import json as json_module
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fgrpo.cli.flags import Switch, with_flags
+from fgrpo.cli.output import printable
+from fgrpo.errors import InputError
+from fgrpo.evaluation.settings import EVAL_ROOMS, FORGETTING_ROOMS, SCORE_ROOMS
+
+log = logging.getLogger(__name__)
+
+PAGE = "report.html"
+
+
+@with_flags(*EVAL_ROOMS)
+def evaluate(*, json: Switch = False, **settings: Any) -> None:
+    """Measure pass@k of a local model or a server's.
+
+    --model, --data and --out are needed. The same command continues an evaluation, or with more --samples
+    extends it.
+
+    Args:
+        json: Print the summary as JSON, in place of the table.
+    """
+    from fgrpo.evaluation import evaluate
+
+    _conclude(evaluate.evaluate(**settings), settings["out"], json)
+
+
+@with_flags(*SCORE_ROOMS)
+def score(generations: Path, /, *, json: Switch = False, **settings: Any) -> None:
+    """Grade completions that another tool made.
+
+    Args:
+        generations: A file with one completion or a list of them in each row.
+        json: Print the summary as JSON, in place of the table.
+    """
+    from fgrpo.evaluation import grading
+
+    _conclude(grading.score(generations, **settings), settings["out"], json)
+
+
+@with_flags(*FORGETTING_ROOMS)
+def forgetting(evaluation: Path, /, *, json: Switch = False, **settings: Any) -> None:
+    """Measure how much less likely training has made the base model's rare correct trajectories.
+
+    Args:
+        evaluation: The folder of an evaluation of the base model.
+        json: Print the summary as JSON, in place of the table.
+    """
+    from fgrpo.evaluation import forgetting
+
+    _conclude(forgetting.forgetting(evaluation, **settings), settings["out"], json)
+
+
+def report(*folders: Path, out: Path | None = None) -> None:
+    """Print a table and write one HTML page, with each result paired against the first.
+
+    Args:
+        folders: Runs, evaluations, results of `fgrpo forgetting`, or the demo's folder.
+        out: The page; unless set, report.html in a single folder, or comparison.html in the last of several.
+    """
+    if not folders:
+        raise InputError("Name at least one folder to report on.")
+    page = out or folders[-1] / (PAGE if len(folders) == 1 else "comparison.html")
+    page = page / PAGE if page.is_dir() else page
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out must be a folder or end in .html, unlike {page}.")
+    print(publish(folders, page))
+    print(f"\nReport: {page}")
+
+
+def publish(folders: Sequence[Path], page: Path) -> str:
+    """Write the page, and return its tables as text."""
+    from fgrpo.report.contents import gather
+    from fgrpo.report.page import write_page
+    from fgrpo.report.tables import as_text
+
+    contents = gather(folders)
+    for warning in contents.warnings:
+        log.warning("%s", warning)
+    page.parent.mkdir(parents=True, exist_ok=True)
+    write_page(contents, page)
+    return printable(as_text(contents))
+
+
+def _conclude(summary: Mapping[str, Any], out: str, as_json: bool) -> None:
+    folder = Path(out).expanduser()
+    text = publish([folder], folder / PAGE)
+    print(json_module.dumps(summary) if as_json else f"{text}\n\nReport: {folder / PAGE}")

@@ -1,0 +1,134 @@
+"""Two evaluations, paired problem by problem."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fgrpo.evaluation.passk import pass_at_k
+from fgrpo.evaluation.statistics import Estimate, crossover, paired_bootstrap, subsampled, subsampling_test
+from fgrpo.evaluation.store import Benchmark, Evaluation, Tally
+
+EXACT_REACH = 256  # with exact probabilities, solved means more likely than not within this many tries
+
+# Settings that change the samples or their grading, and so confound a comparison of models.
+_CONDITIONS = (
+    *("prompt_template", "system_prompt", "chat", "chat_template", "thinking", "stop"),
+    *("temperature", "top_p", "top_k", "max_new_tokens", "verifier", "tolerance"),
+)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A benchmark in both evaluations, and the problems that both have a result for."""
+
+    base: Benchmark
+    other: Benchmark
+    keys: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    problems: int
+    difference: Estimate  # at k = 1, 2, 3..., with the bootstrap over problems
+    crossover: int | None
+    subsample: int  # the paper's test draws this many samples; 0 if it does not apply
+    tested_ks: list[int]
+    test: Estimate | None  # at those k
+
+
+@dataclass(frozen=True)
+class Turnover:
+    lost: list[tuple[Tally, Tally]]  # in the base and in the other, the heaviest loss first
+    gained: list[tuple[Tally, Tally]]
+    lost_by_chance: float | None  # expected if the two models were the same
+
+
+def pair(base: Evaluation, other: Evaluation, name: str) -> Pair | None:
+    if name not in other.benchmarks:
+        return None
+    first, second = base.benchmarks[name], other.benchmarks[name]
+    keys = [key for key in first.tallies if key in second.tallies]
+    return Pair(first, second, keys) if keys else None
+
+
+def headline_ks(largest: int) -> list[int]:
+    return sorted({k for k in (1, 8, 64, 256) if k <= largest} | {largest})
+
+
+def compare(pairs: Sequence[Pair]) -> Comparison:
+    largest = min(side.largest_k for p in pairs for side in (p.base, p.other))
+    difference = paired_bootstrap(
+        [p.other.curves(largest, p.keys) - p.base.curves(largest, p.keys) for p in pairs]
+    )
+    # The paper draws 256 of 1,024.
+    size = 0 if any(p.base.exact or p.other.exact for p in pairs) else largest // 4
+    ks, test = headline_ks(size) if size else [], None
+    if size:
+        base = subsampled([p.base.counts(p.keys) for p in pairs], size, ks, seed=0)
+        test = subsampling_test(base, subsampled([p.other.counts(p.keys) for p in pairs], size, ks, seed=1))
+    return Comparison(
+        sum(len(p.keys) for p in pairs), difference, crossover(difference.value), size, ks, test
+    )
+
+
+def turnover(paired: Pair) -> Turnover:
+    """Problems that one model solves and the other does not."""
+    both = [(paired.base.tallies[key], paired.other.tallies[key]) for key in paired.keys]
+    lost = sorted((p for p in both if _solved(p[0]) and not _solved(p[1])), key=lambda p: -_rate(p[0]))
+    gained = sorted((p for p in both if _solved(p[1]) and not _solved(p[0])), key=lambda p: -_rate(p[1]))
+    if paired.base.exact or paired.other.exact:
+        return Turnover(lost, gained, None)
+    # The chance that shuffling a problem's samples between the models leaves the other one no success.
+    chances = [
+        1 - pass_at_k(a.samples + b.samples, a.successes + b.successes, b.samples)
+        for a, b in both
+        if a.successes + b.successes
+    ]
+    return Turnover(lost, gained, float(np.sum(chances)))
+
+
+def unlike(base: Evaluation, other: Evaluation) -> list[str]:
+    """The ways in which two evaluations differ besides the model."""
+    first, second = base.config, other.config
+    notes = [
+        f"{key} is {second[key]!r} against {first[key]!r}"
+        for key in _CONDITIONS
+        if key in first and key in second and first[key] != second[key]
+    ]
+    if ("temperature" in first) != ("temperature" in second):
+        notes.append("one was sampled by another tool, with unknown settings")
+    elif bool(first.get("endpoint")) != bool(second.get("endpoint")):
+        notes.append("one was sampled by a server and one locally")
+    for name, benchmark in base.benchmarks.items():
+        notes += [f"{name}: {note}" for note in _unlike_benchmark(benchmark, pair(base, other, name))]
+        if (a := _rules(first, name)) and (b := _rules(second, name)) and a != b:
+            notes.append(f"{name}: the benchmark's own template or tolerance was applied to only one")
+    return notes
+
+
+def _unlike_benchmark(benchmark: Benchmark, paired: Pair | None) -> list[str]:
+    if paired is None:
+        return ["no problems in common"] if benchmark.tallies else []
+    notes = []
+    if not len(paired.keys) == len(paired.base.tallies) == len(paired.other.tallies):
+        notes.append(f"only the {len(paired.keys)} problems that both have are compared")
+    if paired.base.largest_k != paired.other.largest_k:
+        notes.append(
+            f"k goes up to {paired.other.largest_k} against {paired.base.largest_k}, which tilts lost "
+            "and gained"
+        )
+    return notes
+
+
+def _rules(config: Any, name: str) -> Any:
+    return config.get("benchmarks", {}).get(name, {}).get("rules")
+
+
+def _rate(tally: Tally) -> float:
+    return tally.successes / tally.samples if tally.exact is None else tally.exact
+
+
+def _solved(tally: Tally) -> bool:
+    return tally.successes > 0 if tally.exact is None else (1 - tally.exact) ** EXACT_REACH < 0.5

@@ -1,0 +1,187 @@
+"""`fgrpo.evaluate`: one pool of samples a problem, graded and streamed to disk."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from fgrpo.disk import CONFIG, append_rows, claimed, cut, read_config, scan_rows, write_config, write_rows
+from fgrpo.errors import InputError
+from fgrpo.evaluation import store
+from fgrpo.evaluation.settings import EvalSettings
+from fgrpo.evaluation.summary import conclude
+from fgrpo.evaluation.work import Delivery, Order
+from fgrpo.policy.conversation import conversation
+from fgrpo.policy.settings import RuntimeSettings
+from fgrpo.progress import progress
+from fgrpo.sampling.completion import attempt
+from fgrpo.sampling.settings import DEFAULT_NEW_TOKENS, EndpointSettings
+from fgrpo.settings import anchored
+from fgrpo.tasks.problem import Problem, distinct
+from fgrpo.tasks.sources import load_benchmarks
+from fgrpo.verifiers.verifier import Verifier
+
+log = logging.getLogger(__name__)
+
+_GENERATED = 1000  # problems taken from a generator, unless there is a limit
+# What may change when an evaluation continues. The problems are compared by content, not by source.
+_FREE = {
+    *(
+        "out",
+        "data",
+        "samples",
+        "sampling_batch_size",
+        "verifier_workers",
+        "verifier_timeout",
+        "synlogic_path",
+    ),
+    *EndpointSettings.model_fields,
+    *set(RuntimeSettings.model_fields) - {"dtype"},
+}
+
+
+def evaluate(**settings: Any) -> dict[str, Any]:
+    """Sample and grade, as `fgrpo eval` does. An evaluation already in `out` is continued or extended.
+
+    Args:
+        **settings: Any of the command's flags, such as `model`, `data`, `samples` and `out`.
+            `verifier` may also be a function.
+
+    Returns:
+        What `summary.json` holds, such as `summary["benchmarks"][NAME]["pass_at_k"]["1"]`.
+    """
+    function = settings["verifier"] if callable(settings.get("verifier")) else None
+    values = anchored(settings, Path.cwd())
+    if settings.get("endpoint") and "model" in settings:
+        values["model"] = settings["model"]  # a name on the server, even if a folder here has it too
+    resolved = EvalSettings.from_values(values)
+    folder = Path(resolved.out).expanduser()
+    with claimed(folder, store.KIND):
+        benchmarks, natural_length = _load(resolved)
+        resolved = resolved.model_copy(update={"max_new_tokens": resolved.max_new_tokens or natural_length})
+        config = {**resolved.model_dump(), "benchmarks": {name: _record(p) for name, p in benchmarks.items()}}
+        if (folder / CONFIG).exists():
+            stored = read_config(folder)
+            _check_same(resolved, config, stored)
+            config["samples"] = max(config["samples"], stored["samples"])
+        with Verifier(resolved, function) as verifier:
+            _fill(folder, resolved, config, benchmarks, verifier)
+        return conclude(folder)
+
+
+def _load(settings: EvalSettings) -> tuple[dict[str, list[Problem]], int]:
+    """The problems by benchmark, and the completion length that suits them."""
+    benchmarks: dict[str, list[Problem]] = {}
+    length = 0
+    for name, found in chain.from_iterable(
+        load_benchmarks(source, settings).items() for source in settings.data
+    ):
+        if name in benchmarks:
+            raise InputError(f"Two sources are called {name!r}. Name them apart, as in --data a=FILE b=FILE.")
+        for note in found.notes:
+            log.warning("%s: %s.", name, note)
+        problems = found.problems[: settings.limit or _GENERATED] if found.generated else found.problems
+        benchmarks[name] = distinct(problems)[: settings.limit]
+        length = max(length, found.longest_completion or DEFAULT_NEW_TOKENS)
+    return benchmarks, length
+
+
+def _record(problems: Sequence[Problem]) -> dict[str, Any]:
+    content = ascii([(problem.id, problem.prompt, problem.answer, problem.verifier) for problem in problems])
+    return {
+        "fingerprint": hashlib.sha256(content.encode()).hexdigest(),
+        "rules": {"template": problems[0].template, "tolerance": problems[0].tolerance},
+    }
+
+
+def _check_same(settings: EvalSettings, config: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
+    if "samples" not in stored:
+        raise InputError(f"{settings.out} holds samples that were made elsewhere. Choose another out.")
+    settings.check_unchanged(stored, _FREE, f"continue {settings.out}")
+    if bool(settings.endpoint) != bool(stored["endpoint"]):
+        raise InputError(f"Cannot continue {settings.out}: it would mix a server's samples with local ones.")
+    if config["benchmarks"] != stored["benchmarks"]:
+        raise InputError(f"Cannot continue {settings.out}: the problems are not those that it began with.")
+
+
+def _fill(
+    folder: Path,
+    settings: EvalSettings,
+    config: Mapping[str, Any],
+    benchmarks: Mapping[str, Sequence[Problem]],
+    verifier: Verifier,
+) -> None:
+    listed = [(name, problem) for name, problems in benchmarks.items() for problem in problems]
+    unusable = verifier.unusable([attempt(problem) for _, problem in listed])
+    if all(unusable):
+        raise InputError(
+            "The data has no answers that the verifier can check. "
+            "Name their column with --answer-column, or pass --verifier FILE.py:FUNCTION."
+        )
+    done, size = _stored_indices(folder / store.SAMPLES)
+    wanted = range(config["samples"])
+    orders = [Order(name, p, [i for i in wanted if i not in done[name, p.id]]) for name, p in listed]
+    ungradable = [
+        Delivery(o, [], error=store.UNGRADABLE) for o, bad in zip(orders, unusable, strict=True) if bad
+    ]
+    orders = [order for order, bad in zip(orders, unusable, strict=True) if order.indices and not bad]
+
+    batches = _deliveries(settings, orders)
+    first = next(batches, [])  # by now the model has loaded or the server answered, so the folder may change
+    write_config(folder, store.KIND, config)
+    write_rows(
+        folder / store.PROBLEMS, [store.problem_row(n, p, conversation(p, settings)) for n, p in listed]
+    )
+    write_rows(folder / store.FAILURES, map(_failure_row, ungradable))
+    cut(folder / store.SAMPLES, size)
+    have = sum(map(len, done.values()))
+    with progress("samples", have, have + sum(len(order.indices) for order in orders)) as advance:
+        for batch in filter(None, chain([first], batches)):
+            append_rows(folder / store.FAILURES, (_failure_row(d) for d in batch if d.error))
+            append_rows(folder / store.SAMPLES, _graded([d for d in batch if not d.error], verifier))
+            advance(batch[-1].order.benchmark, sum(len(delivery.order.indices) for delivery in batch))
+
+
+def _stored_indices(samples: Path) -> tuple[dict[tuple[str, str], set[int]], int]:
+    """Each problem's samples so far, and where the last whole row ends."""
+    done: dict[tuple[str, str], set[int]] = defaultdict(set)
+    size = 0
+    for span, row in scan_rows(samples):
+        done[row["benchmark"], row["problem_id"]].add(row["index"])
+        size = span.stop
+    return done, size
+
+
+def _deliveries(settings: EvalSettings, orders: Sequence[Order]) -> Iterator[list[Delivery]]:
+    if not orders:
+        return iter(())
+    # Imported here, so that sampling from a server never loads torch.
+    if settings.endpoint:
+        from fgrpo.evaluation.from_server import deliveries
+    else:
+        from fgrpo.evaluation.from_model import deliveries
+    return deliveries(settings, orders, settings.max_new_tokens or DEFAULT_NEW_TOKENS)
+
+
+def _graded(batch: Sequence[Delivery], verifier: Verifier) -> list[dict[str, Any]]:
+    attempts = [
+        [attempt(d.order.problem, c, d.rendered, d.order.benchmark) for c in d.completions] for d in batch
+    ]
+    return [
+        store.sample_row(delivery.order.benchmark, delivery.order.problem, *sample)
+        for delivery, verdicts in zip(batch, verifier.grade(attempts), strict=True)
+        for sample in zip(delivery.order.indices, delivery.completions, verdicts, strict=True)
+    ]
+
+
+def _failure_row(delivery: Delivery) -> dict[str, Any]:
+    order = delivery.order
+    return {
+        "benchmark": order.benchmark,
+        "problem_id": order.problem.id,
+        "samples": len(order.indices),
+        "error": delivery.error,
+    }

@@ -1,0 +1,195 @@
+"""`fgrpo forgetting`: the paper's diagnostic, the rise in NLL of a base model's rare correct trajectories."""
+
+import json
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fgrpo.disk import (
+    CONFIG,
+    FORMAT_VERSION,
+    claimed,
+    read_config,
+    read_rows,
+    row_at,
+    scan_rows,
+    write_config,
+    write_rows,
+    write_text,
+)
+from fgrpo.errors import InputError
+from fgrpo.evaluation import store
+from fgrpo.evaluation.settings import ForgettingSettings
+from fgrpo.evaluation.statistics import clustered_mean
+from fgrpo.evaluation.trajectories import KIND, TRAJECTORIES, RareSet, vocabulary_fingerprint
+from fgrpo.policy.paths import choose_path
+from fgrpo.policy.policy import Policy
+from fgrpo.policy.prompts import Renderer
+from fgrpo.policy.settings import PromptSettings, RuntimeSettings
+from fgrpo.policy.storage import load_policy
+from fgrpo.progress import progress
+from fgrpo.settings import anchored
+from fgrpo.tasks.problem import Problem
+
+log = logging.getLogger(__name__)
+
+_QUANTILE_ENDS = (0.05, 0.1, 0.25, 0.5, 1.0)  # as shares of the correct trajectories, rarest first
+_FEW = 10
+
+
+def forgetting(evaluation: Path, **values: Any) -> dict[str, Any]:
+    settings = ForgettingSettings.from_values(anchored(values, Path.cwd()))
+    folder = Path(settings.out).expanduser()
+    source = read_config(evaluation)
+    if source["kind"] != store.KIND:
+        raise InputError(f"{evaluation} is not an evaluation. Make one of the base model with `fgrpo eval`.")
+    settings = settings.model_copy(update={"base_model": settings.base_model or source.get("model")})
+    if settings.base_model is None:
+        raise InputError(f"{evaluation} does not say which model made its samples. Pass --base-model.")
+    record = {
+        "evaluation": str(evaluation.resolve()),
+        "samples_bytes": (evaluation / store.SAMPLES).stat().st_size,
+    }
+    with claimed(folder, KIND):
+        if (folder / CONFIG).exists():
+            stored = read_config(folder)
+            free = {"out", "model", *set(RuntimeSettings.model_fields) - {"dtype"}}
+            settings.check_unchanged(stored, free, f"add to {folder}")
+            if any(stored[key] != value for key, value in record.items()):
+                raise InputError(
+                    f"{folder} holds trajectories chosen from other samples. Choose another out."
+                )
+        else:
+            _choose(evaluation, source, settings, folder, record)
+        summary = json.loads((folder / store.SUMMARY).read_text())
+        for model in settings.model:
+            summary["models"][model] = _measure(folder, model, settings)
+            _write_summary(folder, summary)
+    return summary
+
+
+def _choose(
+    evaluation: Path,
+    source: Mapping[str, Any],
+    settings: ForgettingSettings,
+    folder: Path,
+    record: Mapping[str, Any],
+) -> None:
+    policy = load_policy(settings, str(settings.base_model))
+    samples = _CorrectSamples(evaluation, source, policy)
+    if not samples.offsets:
+        raise InputError(f"{evaluation} has no correct sample. Evaluate more samples, or easier problems.")
+    choose_path(policy, max(RareSet(rows).longest for rows in samples.by_problem()), settings.share_prefix)
+    scored = []
+    with progress("base model", 0, len(samples.offsets)) as advance:
+        for rows in samples.by_problem():
+            scored.append(RareSet(rows).nll(policy, settings.micro_batch_tokens))
+            advance("", len(rows))
+    nll = np.concatenate(scored)
+
+    rarest_first = np.argsort(-nll, kind="stable")
+    ends = [settings.rare_share, *(end for end in _QUANTILE_ENDS if end > settings.rare_share)]
+    cuts = sorted({0, *(math.ceil(round(end * len(nll), 6)) for end in ends)})
+    quantiles = []
+    chosen: dict[int, int] = {}
+    for number, (start, end) in enumerate(pairwise(cuts)):
+        count = end - start if number == 0 else min(end - start, settings.per_quantile)
+        members = rarest_first[np.linspace(start, end - 1, count).round().astype(int)]
+        chosen |= dict.fromkeys(members.tolist(), number)
+        share = {"from": start / len(nll), "to": end / len(nll)}
+        quantiles.append({**share, "trajectories": count, "base_nll": float(nll[members].mean())})
+    if cuts[1] < _FEW:
+        log.warning(
+            "Only %d of the %d correct samples count as rare. More samples would be safer.", cuts[1], len(nll)
+        )
+
+    rows = [{**samples.row(i), "base_nll": float(nll[i]), "quantile": chosen[i]} for i in sorted(chosen)]
+    write_config(
+        folder,
+        KIND,
+        {
+            **settings.model_dump(exclude={"model"}),
+            **record,
+            "vocabulary": vocabulary_fingerprint(policy, rows),
+        },
+    )
+    write_rows(folder / TRAJECTORIES, rows)
+    _write_summary(
+        folder,
+        {"format_version": FORMAT_VERSION, "correct_samples": len(nll), "quantiles": quantiles, "models": {}},
+    )
+
+
+def _measure(folder: Path, model: str, settings: ForgettingSettings) -> dict[str, Any]:
+    log.info("Scoring the trajectories under %s.", model)
+    policy = load_policy(settings, model)
+    kept = RareSet.read(folder, policy, only_rare=False)
+    choose_path(policy, kept.longest, settings.share_prefix)
+    by_quantile: dict[int, dict[tuple[str, str], list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row, rise in zip(kept.rows, kept.rises(policy, settings.micro_batch_tokens), strict=True):
+        by_quantile[row["quantile"]][row["benchmark"], row["problem_id"]].append(rise)
+    results = []
+    for _, by_problem in sorted(by_quantile.items()):
+        mean, interval = clustered_mean(list(by_problem.values()))
+        results.append({"nll_rise": mean, "interval": interval})
+    return {**results[0], "quantiles": results}
+
+
+def _write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
+    write_text(folder / store.SUMMARY, json.dumps(summary, indent=1) + "\n")
+
+
+class _CorrectSamples:
+    """An evaluation's correct samples in tokens, read from disk when asked for."""
+
+    def __init__(self, folder: Path, config: Mapping[str, Any], policy: Policy) -> None:
+        self._file = folder / store.SAMPLES
+        self._tokenizer = policy.tokenizer
+        self._stop = (
+            policy.tokenizer.eos_token_id
+            if policy.tokenizer.eos_token_id is not None
+            else policy.stop_tokens[0]
+        )
+        self._grouped: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for span, row in scan_rows(self._file):
+            if row["correct"] and (row["completion"] or row["finished"]):
+                self._grouped[row["benchmark"], row["problem_id"]].append(span.start)
+        self.offsets = [offset for offsets in self._grouped.values() for offset in offsets]
+
+        # The stored prompts have the template and system prompt in them already.
+        render = Renderer(
+            policy.tokenizer,
+            PromptSettings(**{k: config.get(k) for k in ("chat", "chat_template", "thinking")}),
+        )
+        self._prompts = {}
+        for row in read_rows(folder / store.PROBLEMS):
+            if (key := (row["benchmark"], row["problem_id"])) in self._grouped:
+                if not row["prompt"]:
+                    raise InputError(f"{folder} holds no prompts. Score the generations with --data.")
+                self._prompts[key] = render(Problem(row["problem_id"], row["prompt"], None)).tokens
+
+    def by_problem(self) -> Iterator[Sequence[dict[str, Any]]]:
+        return ([self._at(offset) for offset in offsets] for offsets in self._grouped.values())
+
+    def row(self, index: int) -> dict[str, Any]:
+        return self._at(self.offsets[index])
+
+    def _at(self, offset: int) -> dict[str, Any]:
+        sample = row_at(self._file, offset)
+        # A server returns only text, which is then spelled the tokenizer's usual way.
+        tokens = sample.get("tokens") or [
+            *self._tokenizer.encode(sample["completion"], add_special_tokens=False),
+            *[self._stop] * sample["finished"],
+        ]
+        kept = {key: sample[key] for key in ("benchmark", "problem_id", "index", "completion")}
+        return {
+            **kept,
+            "prompt_tokens": self._prompts[sample["benchmark"], sample["problem_id"]],
+            "tokens": tokens,
+        }

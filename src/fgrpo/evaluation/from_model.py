@@ -1,0 +1,51 @@
+"""An evaluation's samples, from a model in this process."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fgrpo.evaluation.settings import EvalSettings
+from fgrpo.evaluation.work import Delivery, Order
+from fgrpo.policy.paths import choose_path
+from fgrpo.policy.prompts import Prompt, Renderer
+from fgrpo.policy.storage import load_policy
+from fgrpo.sampling.local import LocalSampler, Request
+
+
+def deliveries(
+    settings: EvalSettings, orders: Sequence[Order], max_new_tokens: int
+) -> Iterator[list[Delivery]]:
+    """A list for each batch."""
+    policy = load_policy(settings, settings.model)
+    render = Renderer(policy.tokenizer, settings)
+    fitting: list[tuple[Order, Prompt]] = []
+    refused = []
+    for order in orders:
+        prompt, context = render(order.problem), policy.context_length
+        if context and len(prompt.tokens) + max_new_tokens > context:
+            error = (
+                f"a prompt of {len(prompt.tokens)} tokens and max_new_tokens exceed a context of {context}"
+            )
+            refused.append(Delivery(order, [], error=error))
+        else:
+            fitting.append((order, prompt))
+    longest = max((len(prompt.tokens) for _, prompt in fitting), default=0) + max_new_tokens
+    choose_path(policy, longest, settings.share_prefix)
+    size = settings.sampling_batch_size
+    sampler = LocalSampler(
+        policy, max_new_tokens, settings.temperature, size, settings.top_k, settings.top_p, settings.stop
+    )
+
+    def sample(batch: list[tuple[Order, Prompt]]) -> list[Delivery]:
+        sampled = sampler.sample([Request(p.tokens, o.indices, o.stream(settings.seed)) for o, p in batch])
+        return [Delivery(o, completions, p.text) for (o, p), completions in zip(batch, sampled, strict=True)]
+
+    yield refused
+    batch: list[tuple[Order, Prompt]] = []
+    for order, prompt in fitting:
+        for start in range(0, len(order.indices), size):
+            part = replace(order, indices=order.indices[start : start + size])
+            if sum(len(o.indices) for o, _ in batch) + len(part.indices) > size:
+                yield sample(batch)
+                batch = []
+            batch.append((part, prompt))
+    yield sample(batch)

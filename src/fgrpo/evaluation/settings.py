@@ -1,0 +1,83 @@
+from pydantic import Field
+
+from fgrpo.policy.settings import PromptSettings, RuntimeSettings
+from fgrpo.sampling.settings import DecodingSettings, EndpointSettings, SamplingSettings
+from fgrpo.settings import Settings
+from fgrpo.tasks.settings import ColumnSettings
+from fgrpo.verifiers.settings import VerifierSettings
+
+
+class EvalJob(Settings):
+    """Evaluation"""
+
+    model: str = Field(min_length=1)
+    """A hub name, or the folder of a model, adapter or run; with --endpoint, the server's name for it."""
+    data: list[str] = Field(min_length=1)
+    """Files, benchmarks, the suites math and ood, or any other source. NAME=SOURCE gives one a name."""
+    out: str = Field(min_length=1)
+    """The evaluation's folder. If it holds this evaluation already, that is continued."""
+    samples: int = Field(16, ge=1)
+    """Samples of each problem, and so the largest k."""
+    limit: int | None = Field(None, ge=1)
+    """Only the first so many problems of each benchmark."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the samples."""
+
+
+EVAL_ROOMS = (
+    *(EvalJob, SamplingSettings, DecodingSettings, PromptSettings),
+    *(EndpointSettings, RuntimeSettings, ColumnSettings, VerifierSettings),
+)
+
+
+class EvalSettings(
+    VerifierSettings,
+    ColumnSettings,
+    RuntimeSettings,
+    EndpointSettings,
+    PromptSettings,
+    DecodingSettings,
+    SamplingSettings,
+    EvalJob,
+):
+    pass
+
+
+class ScoreJob(Settings):
+    """Scoring"""
+
+    out: str = Field(min_length=1)
+    """A new folder for the graded samples."""
+    data: str | None = None
+    """The problems, where the generations do not hold their own gold answers."""
+    completion_column: list[str] = Field(default_factory=list)
+    """The column or columns with the completions."""
+
+
+SCORE_ROOMS = (ScoreJob, ColumnSettings, VerifierSettings)
+
+
+class ScoreSettings(VerifierSettings, ColumnSettings, ScoreJob):
+    pass
+
+
+class ForgettingJob(Settings):
+    """Forgetting"""
+
+    out: str = Field(min_length=1)
+    """The folder for the chosen trajectories and the results. Later calls may add models to it."""
+    model: list[str] = Field(default_factory=list)
+    """The trained models. With none, the trajectories are only chosen and stored."""
+    base_model: str | None = None
+    """The model that was evaluated, if the evaluation's name for it does not load here."""
+    rare_share: float = Field(0.01, gt=0, le=1)
+    """The share of correct trajectories, by highest NLL a token, that counts as rare."""
+    per_quantile: int = Field(256, ge=1)
+    """The most trajectories kept from each of the commoner quantiles."""
+
+
+FORGETTING_ROOMS = (ForgettingJob, RuntimeSettings)
+
+
+class ForgettingSettings(RuntimeSettings, ForgettingJob):
+    pass

@@ -1,0 +1,90 @@
+"""An evaluation's figures, as `--json` prints them and `summary.json` keeps them."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fgrpo.disk import FORMAT_VERSION, write_text
+from fgrpo.errors import InputError
+from fgrpo.evaluation.statistics import level
+from fgrpo.evaluation.store import FAILURES, SAMPLES, SUMMARY, Benchmark, Evaluation, read_evaluation
+
+log = logging.getLogger(__name__)
+
+COUNTS = ("truncated", "verifier_failures", "missing_samples", "left_out")
+
+
+def summarise_evaluation(evaluation: Evaluation) -> dict[str, Any]:
+    summary: dict[str, Any] = {"format_version": FORMAT_VERSION, "benchmarks": {}, "suites": {}}
+    for scope, names in evaluation.scopes.items():
+        figures = _figures([evaluation.benchmarks[name] for name in names])
+        if len(names) > 1:
+            summary["suites"][scope] = {"benchmarks": names, **figures}
+        else:
+            summary["benchmarks"][scope] = figures | _ifeval(evaluation.benchmarks[scope])
+    return summary
+
+
+def conclude(folder: Path) -> dict[str, Any]:
+    """Write the summary of a finished evaluation, and warn of what would mislead its reader."""
+    evaluation = read_evaluation(folder)
+    summary = summarise_evaluation(evaluation)
+    for name, benchmark in evaluation.benchmarks.items():
+        totals = benchmark.totals
+        if totals["left_out"] or totals["missing_samples"]:
+            log.warning(
+                "%s: %d problems have no result and %d samples are missing. They do not count as "
+                "wrong; see %s.",
+                *(name, totals["left_out"], totals["missing_samples"]),
+                folder / (FAILURES if (folder / FAILURES).exists() else SAMPLES),
+            )
+        if totals["verifier_failures"]:
+            log.warning(
+                "%s: the verifier failed on %d samples, which count as wrong.",
+                name,
+                totals["verifier_failures"],
+            )
+        if totals["truncated"] > totals["samples"] / 10:
+            log.warning(
+                "%s: %.0f%% of the samples hit the token limit.",
+                name,
+                100 * totals["truncated"] / totals["samples"],
+            )
+    if not summary["benchmarks"]:
+        raise InputError(f"No problem in {folder} has a graded sample.")
+    write_text(folder / SUMMARY, json.dumps(summary, indent=1) + "\n")
+    return summary
+
+
+def _figures(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
+    largest = min(benchmark.largest_k for benchmark in benchmarks)
+    passes = level([benchmark.curves(largest) for benchmark in benchmarks])
+    majority = None
+    if all(any(tally.votes for tally in benchmark.tallies.values()) for benchmark in benchmarks):
+        voted = level([np.array([[tally.majority] for tally in b.tallies.values()]) for b in benchmarks])
+        majority = {"value": float(voted.value[0]), "interval": [float(voted.low[0]), float(voted.high[0])]}
+    ks = [str(k) for k in range(1, largest + 1)]
+    return {
+        "problems": sum(len(benchmark.tallies) for benchmark in benchmarks),
+        "samples": None if benchmarks[0].exact else largest,
+        "pass_at_k": dict(zip(ks, passes.value.tolist(), strict=True)),
+        "intervals": dict(zip(ks, np.stack([passes.low, passes.high], 1).tolist(), strict=True)),
+        "majority": majority,
+        **{name: sum(benchmark.totals[name] for benchmark in benchmarks) for name in COUNTS},
+    }
+
+
+def _ifeval(benchmark: Benchmark) -> dict[str, Any]:
+    totals = benchmark.totals
+    if not totals["instructions"]:
+        return {}
+    accuracies = {
+        f"prompt_{kind}": totals[f"prompt_{kind}"] / totals["prompts"] for kind in ("strict", "loose")
+    }
+    for kind in ("strict", "loose"):
+        accuracies[f"instruction_{kind}"] = totals[f"instructions_{kind}"] / totals["instructions"]
+    return {"ifeval": accuracies}

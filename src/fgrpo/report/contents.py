@@ -1,0 +1,138 @@
+"""What a report is about: the folders' contents, paired against the first evaluation."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fgrpo.disk import read_config, read_rows
+from fgrpo.errors import InputError
+from fgrpo.evaluation.comparison import Comparison, Turnover, compare, headline_ks, pair, turnover, unlike
+from fgrpo.evaluation.store import SUMMARY, Evaluation, read_evaluation
+from fgrpo.evaluation.summary import summarise_evaluation
+from fgrpo.training.folder import RunFolder
+
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Row
+    metrics: list[dict[str, Any]]
+    evals: list[dict[str, Any]]
+    forgetting: list[dict[str, Any]]
+
+
+@dataclass
+class Section:
+    """One benchmark or suite. Each mapping is by the evaluations' labels."""
+
+    name: str
+    members: list[str]
+    figures: dict[str, Row] = field(default_factory=dict)
+    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    turnovers: dict[str, Turnover] = field(default_factory=dict)
+
+    @property
+    def ks(self) -> list[int]:
+        sizes = [len(figures["pass_at_k"]) for figures in self.figures.values()]
+        return sorted({*headline_ks(min(sizes)), *headline_ks(max(sizes))})
+
+
+@dataclass
+class Contents:
+    evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    runs: dict[str, Run] = field(default_factory=dict)
+    forgetting: dict[str, Row] = field(default_factory=dict)
+    sections: list[Section] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def base(self) -> str:
+        return next(iter(self.evaluations))
+
+
+def gather(folders: Sequence[Path]) -> Contents:
+    """A run counts by its latest evaluation. On its own, it is compared with its start."""
+    folders = [arm for folder in folders for arm in _arms(folder)]
+    contents = Contents()
+    kinds = [read_config(folder)["kind"] for folder in folders]
+    alone = sum(kind != "forgetting" for kind in kinds) == 1
+    for label, folder, kind in zip(labels(folders), folders, kinds, strict=True):
+        if kind == "run":
+            _add_run(contents, label, RunFolder(folder), alone)
+        elif kind == "forgetting":
+            contents.forgetting[label] = json.loads((folder / SUMMARY).read_text())
+        else:
+            contents.evaluations[label] = read_evaluation(folder)
+    if contents.evaluations:
+        _add_sections(contents)
+    return contents
+
+
+def labels(folders: Sequence[Path | str]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    paths = [Path(os.path.normpath(Path(folder).absolute())).parts for folder in folders]
+    if len(set(paths)) < len(paths):
+        raise InputError("A folder is named twice.")
+
+    def shortest(parts: tuple[str, ...]) -> str:
+        depth = 2 if parts[-1] in ("model", "adapter") else 1
+        while sum(other[-depth:] == parts[-depth:] for other in paths) > 1:
+            depth += 1
+        return "/".join(parts[-depth:])
+
+    return [shortest(parts) for parts in paths]
+
+
+def _arms(folder: Path) -> list[Path]:
+    """The folder itself; or, for the demo's, the run of each arm."""
+    if (folder / "config.yaml").exists() or not (folder / SUMMARY).is_file():
+        return [folder]
+    return [folder / arm for arm in json.loads((folder / SUMMARY).read_text()).get("arms", ())] or [folder]
+
+
+def _add_run(contents: Contents, label: str, folder: RunFolder, alone: bool) -> None:
+    logs = (read_rows(log) for log in (folder.metrics, folder.evals, folder.forgetting))
+    contents.runs[label] = Run(read_config(folder.path), *logs)
+    stored = [path for path in (folder.first_evaluation, folder.latest_evaluation) if path.exists()]
+    for path in stored if alone else stored[-1:]:
+        evaluation = read_evaluation(path)
+        contents.evaluations[f"step {evaluation.config['step']}" if alone else label] = evaluation
+
+
+def _add_sections(contents: Contents) -> None:
+    base = contents.evaluations[contents.base]
+    contents.evaluations = {label: _aligned(found, base) for label, found in contents.evaluations.items()}
+    sections: dict[tuple[str, ...], Section] = {}
+    for label, evaluation in contents.evaluations.items():
+        summary = summarise_evaluation(evaluation)
+        if evaluation is not base:
+            contents.warnings += [
+                f"{label} against {contents.base}: {note}." for note in unlike(base, evaluation)
+            ]
+        for name, members in evaluation.scopes.items():
+            # A suite with other members is another average, and gets its own section.
+            section = sections.setdefault((name, *members), Section(name, members))
+            section.figures[label] = summary["suites" if len(members) > 1 else "benchmarks"][name]
+            if evaluation is base or contents.base not in section.figures:
+                continue
+            pairs = [paired for member in members if (paired := pair(base, evaluation, member))]
+            if len(pairs) == len(members):
+                section.comparisons[label] = compare(pairs)
+            if len(pairs) == len(members) == 1:
+                section.turnovers[label] = turnover(pairs[0])
+    contents.sections = list(sections.values())
+
+
+def _aligned(evaluation: Evaluation, base: Evaluation) -> Evaluation:
+    """Give a benchmark the base's name for it, where the same problems came from a file of another name."""
+    benchmarks = dict(evaluation.benchmarks)
+    for name in [name for name in benchmarks if name not in base.benchmarks]:
+        for other, theirs in base.benchmarks.items():
+            if other not in benchmarks and theirs.tallies.keys() & benchmarks[name].tallies.keys():
+                benchmarks[other] = benchmarks.pop(name)
+                break
+    return evaluation if evaluation is base else replace(evaluation, benchmarks=benchmarks)

@@ -1,0 +1,66 @@
+"""SynLogic's verifiers, from the user's checkout. Some of them, such as Game of 24's, `eval` model text."""
+
+import io
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib import import_module
+from pathlib import Path
+
+from fgrpo.errors import InputError, summarise
+from fgrpo.verifiers.math.grader import MathGrader
+from fgrpo.verifiers.reply import after_thinking
+from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
+
+
+class SynLogicGrader(Grader):
+    """A row that names none of SynLogic's tasks is mathematics, as in its mixed training sets."""
+
+    needs_answer = False
+    checks_problems = True
+
+    def __init__(self, checkout: str | None) -> None:
+        folder = Path(checkout or "").expanduser()
+        if not checkout or not (folder / "task2verifier.py").is_file():
+            raise InputError(
+                "SynLogic problems need its verifiers: clone github.com/MiniMax-AI/SynLogic and pass "
+                "the folder as "
+                "--synlogic-path. Some of them run model text as Python, so use a machine where that is safe."
+            )
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+        try:
+            with redirect_stdout(io.StringIO()):
+                self._verifiers = import_module("task2verifier").verifier_classes
+                self._data = import_module("base.data").Data
+        except Exception as error:
+            raise InputError(
+                f"Cannot import {folder}. Install its requirements.txt. {summarise(error)}"
+            ) from None
+        self._math = MathGrader()
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return [self._grade(a) if _task(a) in self._verifiers else self._math.grade([a])[0] for a in attempts]
+
+    def unreadable(self, attempt: Attempt) -> bool:
+        return _task(attempt) not in self._verifiers and (
+            bool(_game(attempt)) or self._math.unreadable(attempt)
+        )
+
+    def warm_up(self) -> None:
+        self._math.warm_up()
+
+    def _grade(self, attempt: Attempt) -> Verdict:
+        game = _game(attempt)
+        data = self._data.from_json_str(game) if game else self._data(str(attempt.prompt), attempt.answer)
+        reply = after_thinking(attempt.completion, attempt.thinking)
+        with redirect_stdout(io.StringIO()):  # they print as they go
+            return Verdict.binary(bool(reply) and self._verifiers[_task(attempt)]().verify(data, reply) == 1)
+
+
+def _task(attempt: Attempt) -> str:
+    return str(attempt.row.get("data_source")).rpartition("/")[2]
+
+
+def _game(attempt: Attempt) -> str | None:
+    return (attempt.row.get("extra_info") or {}).get("game_data_str")
