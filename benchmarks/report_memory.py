@@ -20,7 +20,7 @@ def write(folder: Path, rates: np.ndarray, rng: np.random.Generator) -> None:
     folder.mkdir()
     problems = [Problem(str(number), f"Problem {number}", "1") for number in range(len(rates))]
     write_config(folder, store.KIND, {})
-    write_rows(folder / store.PROBLEMS, [store.problem_row("large", p, p.prompt) for p in problems])
+    write_rows(folder / store.PROBLEMS, [store.problem_row("large", p) for p in problems])
     for problem, rate in zip(problems, rates, strict=True):
         # Every wrong answer differs, which is the most that the majority vote can be made to hold.
         verdicts = [

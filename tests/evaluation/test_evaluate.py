@@ -75,7 +75,7 @@ def test_a_suite_from_a_folder(evaluate, tmp_path, sums, caplog):
     both = [summary["benchmarks"][name]["pass_at_k"]["2"] for name in ("aime24", "minerva")]
     assert summary["suites"]["math"]["pass_at_k"]["2"] == pytest.approx(sum(both) / 2)
     assert "goes without aime25, amc23" in caplog.text
-    assert read_rows(tmp_path / "eval/problems.jsonl")[0]["prompt"][0]["content"].endswith(r"\boxed{}.")
+    assert read_rows(tmp_path / "eval/problems.jsonl")[0]["messages"][0]["content"].endswith(r"\boxed{}.")
 
 
 def test_an_adapter_and_its_run_give_the_same_samples(evaluate, model_folder, sums, tmp_path):
@@ -95,3 +95,25 @@ def test_a_mistake_leaves_no_folder(evaluate, tmp_path):
     with pytest.raises(fgrpo.InputError, match="no model folder"):
         evaluate(model="./nothing")
     assert not (tmp_path / "eval").exists()
+
+
+def test_an_evaluation_without_samples_may_be_made_again(evaluate):
+    with pytest.raises(fgrpo.InputError, match="exceed a context of 256"):
+        evaluate(max_new_tokens=300)
+    assert evaluate()["benchmarks"]["sums"]["missing_samples"] == 0
+
+
+def test_a_model_that_was_trained_further_cannot_join_its_old_samples(evaluate, tmp_path):
+    folder = tiny.save(tmp_path / "model")
+    evaluate(model=folder)
+    tiny.save(folder, tiny.model(initializer_range=0.21))
+    with pytest.raises(fgrpo.InputError, match="have changed since"):
+        evaluate(model=folder, samples=9)
+    (folder / "model.safetensors").write_bytes(b"cut off")
+    with pytest.raises(fgrpo.InputError, match="Cannot load"):
+        evaluate("other", model=folder)
+
+
+def test_generated_problems_come_from_the_test_split(evaluate, tmp_path):
+    evaluate(data="maze:5", limit=1)
+    assert samples(tmp_path / "eval")[0]["problem_id"] == "test-0"

@@ -105,6 +105,24 @@ def test_fields_that_a_strict_server_refuses_are_dropped_with_a_warning(server, 
     assert "repetition_penalty" in server.requests[-1]
 
 
+def test_an_echoed_request_drops_no_field(server):
+    server.evaluate(
+        lambda body: (400, {"error": "n must be 1", "input": body}) if "n" in body else choices(body)
+    )
+    assert {"top_k", "seed", "generation_config"} <= set(server.requests[-1])
+
+
+def test_a_think_opened_in_a_plain_prompt(server):
+    settings = {
+        "chat": False,
+        "prompt_template": "{prompt}<think>",
+        "verifier": "math",
+        "verifier_workers": 0,
+    }
+    server.evaluate(lambda body: (200, {"choices": [{"text": r"\boxed{0}"}]}), limit=1, samples=1, **settings)
+    assert server.samples()[0]["correct"] is False
+
+
 def test_failures_are_bounded_counted_apart_and_made_up_later(server, tmp_path):
     def faulty(body):
         asked = body["messages"][0]["content"]
@@ -117,7 +135,7 @@ def test_failures_are_bounded_counted_apart_and_made_up_later(server, tmp_path):
         4,
         2,
         16,
-        3 + 1 + 4,
+        3 + 4 + 4,
     )
     assert not any(KEY in path.read_text() for path in (tmp_path / "eval").iterdir())
     found = server.evaluate(choices)

@@ -27,6 +27,8 @@ def graded(tmp_path):
         {"Completions": [9, 8]},
         {"outputs": [{"text": "9"}, {"text": "so 9", "finish_reason": "length"}]},
         {"generations": ["9", "so 9"], "finish_reason": ["stop", "length"]},
+        {"generations": ["9", "so 9"], "finish_reason": [{"type": "stop"}, {"type": "length"}]},
+        {"generations": ["9", "so 9"], "finished": [1, 0]},
         {"completion": [[{"role": "assistant", "content": text}] for text in "98"]},
         {"response": [[{"role": "user", "content": "8"}, {"role": "assistant", "content": "9"}], "8"]},
     ],
@@ -61,12 +63,48 @@ DATA = [
         ({"id": "y"}, {"id": "x"}),
         ({"prompt": "What is  two?"}, {"prompt": [{"role": "user", "content": "What is one?"}]}),
         ({"prompt": "User: What is two? Box it."}, {"prompt": "User: What is one? Box it."}),
+        ({"prompt": "What is one? 1 What is two?"}, {"prompt": "What is two? 2 What is one?"}),
         ({"id": "x", "question": "What is two?"}, {"id": "y", "question": "What is one?"}),
     ],
     ids=str,
 )
 def test_joining_the_gold(graded, links):
     assert graded([{**link, "response": "2"} for link in links], DATA)[0] == [("y", True), ("x", False)]
+
+
+def test_a_longer_number_or_a_shared_id_is_no_match(graded):
+    data = [{"id": i, "problem": f"Take {n}", "answer": n} for i, n in [(1, 6), (2, 7), (2, 8)]]
+    rows = [
+        {"id": i, "prompt": p, "response": "6"}
+        for i, p in [(1, "?"), (2, "??"), (9, "Take 60"), (9, "Take 6.5")]
+    ]
+    assert [correct for _, correct in graded(rows, data)[0]] == [True, None, None, None]
+
+
+def test_a_think_opened_in_the_stored_prompt_counts_after_a_join(graded):
+    assert graded([{"prompt": "What is one? <think>", "responses": [r"\boxed{1}", "</think>1"]}], DATA)[
+        0
+    ] == [("x", False), ("x", True)]
+
+
+def test_a_null_completion_is_missing_not_wrong(graded):
+    samples, found = graded([{"answer": "1", "responses": [None, "1"]}])
+    assert (samples, found["pass_at_k"], found["missing_samples"]) == (
+        [("0", None), ("0", True)],
+        {"1": 1},
+        1,
+    )
+
+
+def test_a_failing_verifier_is_counted_and_shown(graded, tmp_path, caplog):
+    (tmp_path / "v.py").write_text(
+        "def f(completion):\n    return None if completion == '-' else 1 / int(completion)"
+    )
+    with pytest.raises(InputError, match="failed on every sample: ZeroDivisionError"):
+        graded([{"id": 1, "responses": ["0"]}], verifier=f"{tmp_path}/v.py:f")
+    _, found = graded([{"id": 1, "responses": ["1", "0", "-"]}], verifier=f"{tmp_path}/v.py:f")
+    assert found["verifier_failures"] == 2
+    assert "The first: ZeroDivisionError" in caplog.text
 
 
 def test_joining_by_position_needs_equal_counts(graded):
@@ -112,7 +150,8 @@ def test_olympiadbench_answers_units_and_errors(graded):
     ("row", "message"),
     [
         ({"answer": "1", "text": "1"}, "--completion-column"),
-        ({"answer": "1", "response": None}, "line 1: the completion"),
+        ({"answer": "1", "response": {}}, "line 1: the completion"),
+        ({"answer": "1", "output": "1", "prediction": "2"}, "both 'output' and 'prediction'"),
         ({"answer": "1", "responses": ["1"], "finish_reason": ["stop", "stop"]}, "1 completions, but 2"),
         ({"response": "1"}, "Pass the problems as --data"),
     ],

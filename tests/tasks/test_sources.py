@@ -41,6 +41,7 @@ def read(source, **columns):
         ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.json", json.dumps({"data": ROWS}).encode()),
         ("a.csv", csv_text(",").encode()),
+        ("a.csv", csv_text(", ").encode()),
         ("a.CSV", csv_text(";").encode("utf-8-sig")),
         ("a.tsv", csv_text("\t").encode("utf-16")),
     ],
@@ -89,7 +90,7 @@ CHAT = [{"role": "user", "content": "q"}]
         ({"question": "q", "answer": "2 + 2\n#### 1,004"}, ("0", "q", "1,004")),
         ({"problem": "q", "solution": r"\boxed{1}", "answer": "025", "id": 60}, ("60", "q", "025")),
         (
-            {"problem": "q", "solution": r"\boxed{0} or $\boxed{\frac{1}{2}}$ cm", "idx": 0},
+            {"problem": "q", "solution": r"\boxed{0}, no: $\boxed{\frac{1}{2}}$ cm", "idx": 0},
             ("0", "q", r"\frac{1}{2}"),
         ),
         ({"question": "q", "solution": ["long"], "final_answer": ["$1$", "$2$"]}, ("0", "q", "$1$, $2$")),
@@ -144,7 +145,7 @@ def test_each_row_of_a_mixed_file_gets_its_own_verifier(tmp_path):
 def test_repeats_gaps_and_clashing_ids_are_noted(tmp_path):
     rows = [{"id": 1, "problem": "a", "answer": 1}] * 2 + [{"id": 1, "problem": "b"}]
     found = load_problems(str(write_rows(tmp_path / "a.jsonl", rows)))
-    assert [problem.id for problem in found.problems] == ["0", "1", "2"]
+    assert [problem.id for problem in found.problems] == ["1", "1", "1#2"]
     for note, part in zip(
         found.notes, ["2 distinct prompts", "no answer in 1 of 3", "share an id"], strict=True
     ):

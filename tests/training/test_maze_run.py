@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fgrpo
 from fgrpo.tasks.sources import load_problems
 
-
 MAZES = list({p.prompt: p for p in load_problems("maze:7@test").problems[:40]}.values())  # small ones repeat
 
 

@@ -130,6 +130,20 @@ def test_a_run_is_never_overwritten_or_changed_unasked(train, sums):
     assert all(path.read_bytes() == content for path, content in files.items())
 
 
+def test_changed_held_out_problems_are_noticed(train, tmp_path):
+    held_out = tiny.write_rows(tmp_path / "held.jsonl", [{"prompt": "7"}])
+    train(eval_data=held_out)
+    tiny.write_rows(held_out, [{"prompt": "8"}])
+    with pytest.raises(fgrpo.InputError, match="have changed"):
+        train(eval_data=held_out, resume=True, steps=4)
+
+
+def test_a_start_that_failed_does_not_block_its_fix(train):
+    with pytest.raises(fgrpo.InputError, match="success_threshold"):
+        train(verifier=lambda completion: 0.5)
+    assert len(train(verifier=lambda completion: 0.5, success_threshold=1).metrics) == 3
+
+
 def test_a_finished_run_without_checkpoints_is_not_restarted(train):
     run = train(save_every=0)
     with pytest.raises(fgrpo.InputError, match="no checkpoint"):

@@ -84,6 +84,23 @@ def test_labelled_cases(case):
         (r"\frac{600}{7}", r"\frac{600}{7} km/h", "600"),
         ("e^{1/2}", "e^{0.5}", "e^{0.51}"),
         (r"m \frac{d v}{d t}+v=f", r"f=v+m \frac{dv}{dt}", r"2m \frac{d v}{d t}+v=f"),
+        ("6", "2(3)", "5"),
+        ("55", r"\frac{10(11)}{2}", r"\frac{21}{2}"),
+        ("1", "2(0.5)", "2.5"),
+        (r"-1\frac12", "-1.5", "-0.5"),
+        ("1.5", r"\sqrt 2.25", r"\sqrt2"),
+        (r"\frac{\pi}{2}", r"\frac\pi2", r"\frac\pi3"),
+        (r"\frac{\sqrt{3}}{2}", r"\frac{\sqrt3}2", r"\frac{\sqrt3}4"),
+        ("18", r"18\,\mathrm{m/s^2}", "18x"),
+        ("18", r"18\,\Omega", r"18\pi"),
+        ("18", r"18\text{ (dollars)}", r"18\text{ hundred}"),
+        ("18", r"18^{\text{th}}", "18^t"),
+        ("18", r"\textbf{(B) }18", r"\textbf{(B) }19"),
+        ("B", r"\textbf{(B) }18", r"\textbf{(C) }18"),
+        ("1,2", "x_1=2, x_2=1", "x_1=2, x_2=2"),
+        ("(1,2)", "y=2, x=1", "y=1, x=2"),
+        ("(1,2)", "1, 2", r"\{1,2\}"),
+        (r"(-\infty,1)\cup(2,\infty)", r"x<1 \text{ or } x>2", r"x<1 \text{ or } x>3"),
         ("1000", r"1\,000", "1.000"),
     ],
 )
@@ -111,6 +128,21 @@ def test_rules_hold_beyond_those_cases(answer, right, wrong):
         ("pages 10-14", "14", True),
         ("The answer is 1, 2, 3 or 4", "4", False),
         ("The final answer is Paris.", "paris", True),
+        ("#### 1. Eggs\n9 eggs\n#### 2. Money\nShe makes $18.", "18", True),
+        ("Answer:\n1. Eggs: 9\n2. Money: 18\nShe makes $18.", "18", True),
+        ("The answer is 17 times 6, which is 102.", "102", True),
+        ("The area is 5 cm^2.", "5", True),
+        ("The value is pi/2.", r"\frac{\pi}{2}", True),
+        ("The value is 6*sqrt(3).", "3", False),
+        ("She ate 2 1/2 pies.", "2.5", True),
+        ("The answer is not 18.", "18", False),
+        ("It is less than 18.", "18", False),
+        ("The answer is 18 (9 eggs at $2).", "18", True),
+        ("The answer is $18/day.", "18", True),
+        ("The answer is 18 m.", "18", True),
+        ("The answer is 18km.", "18", True),
+        (r"So $\boxed{1}$ and $\boxed{3}$.", "3, 1", True),
+        (r"So $\boxed{1}$ or $\boxed{3}$.", "3", False),
         (r"\boxed 9", "9", True),
     ],
 )
@@ -190,5 +222,5 @@ def test_answers_that_say_the_same_vote_together():
     def votes(*answers):
         return {MathGrader().grade([Attempt(rf"\boxed{{{answer}}}", "7")])[0].extracted for answer in answers}
 
-    assert len(votes("0.5", r"\frac{2}{4}", "x = 1/2")) == len(votes("1, 2", "2 and 1")) == 1
+    assert len(votes("0.5", r"\frac{2}{4}", "x = 1/2", "1 - 0.5 = 0.5")) == len(votes("1, 2", "2 and 1")) == 1
     assert len(votes("0.5", "0.51", "(1, 2)", "(2, 1)", "east", "seat")) == 6

@@ -16,6 +16,7 @@ from fgrpo.evaluation.summary import conclude
 from fgrpo.evaluation.work import Delivery, Order
 from fgrpo.policy.conversation import conversation
 from fgrpo.policy.settings import RuntimeSettings
+from fgrpo.policy.source import weights_fingerprint
 from fgrpo.progress import progress
 from fgrpo.sampling.completion import attempt
 from fgrpo.sampling.settings import DEFAULT_NEW_TOKENS, EndpointSettings
@@ -63,7 +64,8 @@ def evaluate(**settings: Any) -> dict[str, Any]:
         benchmarks, natural_length = _load(resolved)
         resolved = resolved.model_copy(update={"max_new_tokens": resolved.max_new_tokens or natural_length})
         config = {**resolved.model_dump(), "benchmarks": {name: _record(p) for name, p in benchmarks.items()}}
-        if (folder / CONFIG).exists():
+        config["weights"] = None if resolved.endpoint else weights_fingerprint(resolved.model)
+        if (folder / CONFIG).exists() and next(scan_rows(folder / store.SAMPLES), None):
             stored = read_config(folder)
             _check_same(resolved, config, stored)
             config["samples"] = max(config["samples"], stored["samples"])
@@ -77,7 +79,7 @@ def _load(settings: EvalSettings) -> tuple[dict[str, list[Problem]], int]:
     benchmarks: dict[str, list[Problem]] = {}
     length = 0
     for name, found in chain.from_iterable(
-        load_benchmarks(source, settings).items() for source in settings.data
+        load_benchmarks(source, settings, "test").items() for source in settings.data
     ):
         if name in benchmarks:
             raise InputError(f"Two sources are called {name!r}. Name them apart, as in --data a=FILE b=FILE.")
@@ -103,6 +105,10 @@ def _check_same(settings: EvalSettings, config: Mapping[str, Any], stored: Mappi
     settings.check_unchanged(stored, _FREE, f"continue {settings.out}")
     if bool(settings.endpoint) != bool(stored["endpoint"]):
         raise InputError(f"Cannot continue {settings.out}: it would mix a server's samples with local ones.")
+    if config["weights"] != stored["weights"]:
+        raise InputError(
+            f"Cannot continue {settings.out}: the weights in {settings.model} have changed since."
+        )
     if config["benchmarks"] != stored["benchmarks"]:
         raise InputError(f"Cannot continue {settings.out}: the problems are not those that it began with.")
 
@@ -172,7 +178,7 @@ def _graded(batch: Sequence[Delivery], verifier: Verifier) -> list[dict[str, Any
     ]
     return [
         store.sample_row(delivery.order.benchmark, delivery.order.problem, *sample)
-        for delivery, verdicts in zip(batch, verifier.grade(attempts), strict=True)
+        for delivery, verdicts in zip(batch, verifier.grade_or_stop(attempts), strict=True)
         for sample in zip(delivery.order.indices, delivery.completions, verdicts, strict=True)
     ]
 

@@ -32,6 +32,7 @@ from fgrpo.policy.paths import choose_path
 from fgrpo.policy.policy import Policy
 from fgrpo.policy.prompts import Renderer
 from fgrpo.policy.settings import PromptSettings, RuntimeSettings
+from fgrpo.policy.source import weights_fingerprint
 from fgrpo.policy.storage import load_policy
 from fgrpo.progress import progress
 from fgrpo.settings import anchored
@@ -52,6 +53,8 @@ def forgetting(evaluation: Path, **values: Any) -> dict[str, Any]:
     settings = settings.model_copy(update={"base_model": settings.base_model or source.get("model")})
     if settings.base_model is None:
         raise InputError(f"{evaluation} does not say which model made its samples. Pass --base-model.")
+    if not (evaluation / store.SAMPLES).exists():
+        raise InputError(f"{evaluation} holds no samples. Make some with `fgrpo eval`.")
     record = {
         "evaluation": str(evaluation.resolve()),
         "samples_bytes": (evaluation / store.SAMPLES).stat().st_size,
@@ -81,7 +84,12 @@ def _choose(
     folder: Path,
     record: Mapping[str, Any],
 ) -> None:
-    policy = load_policy(settings, str(settings.base_model))
+    base = str(settings.base_model)
+    if base == source.get("model") and source.get("weights") not in (None, weights_fingerprint(base)):
+        raise InputError(
+            f"The weights in {base} have changed since {evaluation} was made. Pass --base-model."
+        )
+    policy = load_policy(settings, base)
     samples = _CorrectSamples(evaluation, source, policy)
     if not samples.offsets:
         raise InputError(f"{evaluation} has no correct sample. Evaluate more samples, or easier problems.")
@@ -162,7 +170,7 @@ class _CorrectSamples:
                 self._grouped[row["benchmark"], row["problem_id"]].append(span.start)
         self.offsets = [offset for offsets in self._grouped.values() for offset in offsets]
 
-        # The stored prompts have the template and system prompt in them already.
+        # The stored messages have the template and system prompt in them already.
         render = Renderer(
             policy.tokenizer,
             PromptSettings(**{k: config.get(k) for k in ("chat", "chat_template", "thinking")}),
@@ -172,7 +180,9 @@ class _CorrectSamples:
             if (key := (row["benchmark"], row["problem_id"])) in self._grouped:
                 if not row["prompt"]:
                     raise InputError(f"{folder} holds no prompts. Score the generations with --data.")
-                self._prompts[key] = render(Problem(row["problem_id"], row["prompt"], None)).tokens
+                self._prompts[key] = render(
+                    Problem(row["problem_id"], row["messages"] or row["prompt"], None)
+                ).tokens
 
     def by_problem(self) -> Iterator[Sequence[dict[str, Any]]]:
         return ([self._at(offset) for offset in offsets] for offsets in self._grouped.values())

@@ -74,7 +74,8 @@ def deliveries(
                 if rest := order.indices[len(result) :]:
                     waiting.appendleft(replace(order, indices=rest))
                 watch.observe(order, result)
-                yield [Delivery(replace(order, indices=order.indices[: len(result)]), result)]
+                asked = conversation(order.problem, settings)[-1]["content"]
+                yield [Delivery(replace(order, indices=order.indices[: len(result)]), result, asked)]
     watch.conclude()
 
 

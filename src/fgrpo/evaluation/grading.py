@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from fgrpo.verifiers.verifier import Verifier
 log = logging.getLogger(__name__)
 
 _UNMATCHED = "no problem in the data matches it"
+_EMPTY = "its completion is null"
 _BATCH = 512  # completions with the verifier at once
 
 
@@ -62,17 +64,19 @@ def score(generations: Path, **values: Any) -> dict[str, Any]:
             except BaseException:
                 (folder / store.SAMPLES).unlink()  # half a grading would only block the folder
                 raise
-        write_rows(folder / store.PROBLEMS, [store.problem_row(name, p, p.prompt) for p in distinct.values()])
+        write_rows(folder / store.PROBLEMS, [store.problem_row(name, p) for p in distinct.values()])
         write_config(folder, store.KIND, {"generations": str(generations.resolve()), **settings.model_dump()})
         return conclude(folder)
 
 
 def _data(settings: ScoreSettings) -> tuple[str, Sequence[Problem]]:
     # The column flags describe the generations; the data is read by its own layout.
-    found = load_benchmarks(str(settings.data))
+    found = load_benchmarks(str(settings.data), split="test")
     if len(found) > 1:
         raise InputError(f"Score one benchmark at a time: {', '.join(found)}.")
     ((name, problems),) = found.items()
+    for note in problems.notes:
+        log.warning("%s: %s.", name, note)
     return name, problems.problems[:1000] if problems.generated else problems.problems
 
 
@@ -87,23 +91,31 @@ def _graded(
     seen: Counter[str] = Counter()
     step = max(1, _BATCH // len(rows[0].completions))
     for start in range(0, len(rows), step):
-        batch = [
-            (problem, [Completion(*completion) for completion in row.completions])
-            for row, problem in zip(rows[start : start + step], problems[start : start + step], strict=True)
-        ]
+        batch = list(zip(rows[start : start + step], problems[start : start + step], strict=True))
         attempts = [
-            [] if p.id in errors else [attempt(p, c, _opening(p), name) for c in cs] for p, cs in batch
+            [
+                attempt(problem, Completion(text, finished), _opening(row), name)
+                for text, finished in row.completions
+                if text is not None
+            ]
+            for row, problem in batch
+            if problem.id not in errors
         ]
+        verdicts = chain.from_iterable(verifier.grade_or_stop(attempts))
         graded = []
-        for (problem, completions), verdicts in zip(batch, verifier.grade(attempts), strict=True):
-            for place, completion in enumerate(completions):
-                verdict = verdicts[place] if verdicts else Verdict(None)
-                row = store.sample_row(name, problem, seen[problem.id], completion, verdict)
-                graded.append(row if verdicts else {**row, "error": errors[problem.id]})
+        for row, problem in batch:
+            for text, finished in row.completions:
+                error = errors.get(problem.id) or (_EMPTY if text is None else None)
+                verdict = Verdict(None) if error else next(verdicts)
+                sample = store.sample_row(
+                    name, problem, seen[problem.id], Completion(text or "", finished), verdict
+                )
+                graded.append({**sample, "error": error} if error else sample)
                 seen[problem.id] += 1
         yield graded
 
 
-def _opening(problem: Problem) -> str:
+def _opening(row: Generation) -> str:
     """Where the prompt was stored with its template, its end tells whether reasoning was opened."""
-    return problem.prompt if isinstance(problem.prompt, str) else ""
+    prompt = row.own.prompt
+    return prompt if isinstance(prompt, str) else prompt[-1]["content"]

@@ -23,25 +23,26 @@ EXACT_UP_TO = 1024
 UNGRADABLE = "its answer is missing or unreadable"
 
 
-def problem_row(benchmark: str, problem: Problem, prompt: str | Messages, **more: Any) -> dict[str, Any]:
+def problem_row(benchmark: str, problem: Problem, messages: Messages | None = None) -> dict[str, Any]:
     """`key` pairs a problem across evaluations, whatever its id and the template around it."""
     key = hashlib.sha256(ascii(problem.key or problem.id).encode()).hexdigest()[:16]
     return {
         "benchmark": benchmark,
         "problem_id": problem.id,
         "key": key,
-        "prompt": prompt,
+        "prompt": problem.prompt,
         "answer": problem.answer,
-        **more,
+        "messages": messages,
     }
 
 
 def sample_row(
     benchmark: str, problem: Problem, index: int, completion: Completion, verdict: Verdict
 ) -> dict[str, Any]:
+    undecided = "it gave no verdict" if verdict.reward is None and verdict.correct is not None else None
     optional = {
         "extracted": verdict.extracted,
-        "failure": verdict.failure,
+        "failure": verdict.failure or undecided,
         "scores": verdict.scores,
         "tokens": completion.tokens,
     }
@@ -81,6 +82,7 @@ class Tally:
 class Benchmark:
     tallies: dict[str, Tally] = field(default_factory=dict)  # by key; only problems that have a result
     totals: Counter[str] = field(default_factory=Counter)
+    reasons: dict[str, str] = field(default_factory=dict)  # the first `failure` and the first `error`
 
     @property
     def exact(self) -> bool:
@@ -138,13 +140,17 @@ def read_evaluation(folder: Path) -> Evaluation:
             tally = Tally(row["problem_id"], span.start, row.get("success"))
             tallies[key] = by_id[row["benchmark"], tally.id] = tally
         for span, row in scan_rows(folder / SAMPLES):
-            totals = benchmarks[row["benchmark"]].totals
+            benchmark = benchmarks[row["benchmark"]]
+            benchmark.reasons = {
+                key: row[key] for key in ("failure", "error") if key in row
+            } | benchmark.reasons
             if row["correct"] is None:
-                totals["missing_samples"] += 1
+                benchmark.totals["missing_samples"] += 1
             else:
-                _count(by_id[row["benchmark"], row["problem_id"]], totals, row, span.start)
+                _count(by_id[row["benchmark"], row["problem_id"]], benchmark.totals, row, span.start)
         for row in read_rows(folder / FAILURES):
             benchmarks[row["benchmark"]].totals["missing_samples"] += row["samples"]
+            benchmarks[row["benchmark"]].reasons.setdefault("error", row["error"])
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder} is damaged: a row lacks or misnames {error}.") from None
     for benchmark in benchmarks.values():

@@ -11,7 +11,7 @@ import numpy as np
 from fgrpo.disk import FORMAT_VERSION, write_text
 from fgrpo.errors import InputError
 from fgrpo.evaluation.statistics import level
-from fgrpo.evaluation.store import FAILURES, SAMPLES, SUMMARY, Benchmark, Evaluation, read_evaluation
+from fgrpo.evaluation.store import SUMMARY, Benchmark, Evaluation, read_evaluation
 
 log = logging.getLogger(__name__)
 
@@ -35,18 +35,19 @@ def conclude(folder: Path) -> dict[str, Any]:
     summary = summarise_evaluation(evaluation)
     for name, benchmark in evaluation.benchmarks.items():
         totals = benchmark.totals
-        if totals["left_out"] or totals["missing_samples"]:
+        if missing := totals["missing_samples"]:
             log.warning(
-                "%s: %d problems have no result and %d samples are missing. They do not count as "
-                "wrong; see %s.",
-                *(name, totals["left_out"], totals["missing_samples"]),
-                folder / (FAILURES if (folder / FAILURES).exists() else SAMPLES),
-            )
-        if totals["verifier_failures"]:
-            log.warning(
-                "%s: the verifier failed on %d samples, which count as wrong.",
+                "%s: %d samples are missing, and do not count as wrong. The first: %s",
                 name,
-                totals["verifier_failures"],
+                missing,
+                benchmark.reasons["error"],
+            )
+        if failed := totals["verifier_failures"]:
+            log.warning(
+                "%s: the verifier failed on %d samples, which count as wrong. The first: %s",
+                name,
+                failed,
+                benchmark.reasons["failure"],
             )
         if totals["truncated"] > totals["samples"] / 10:
             log.warning(
@@ -55,7 +56,8 @@ def conclude(folder: Path) -> dict[str, Any]:
                 100 * totals["truncated"] / totals["samples"],
             )
     if not summary["benchmarks"]:
-        raise InputError(f"No problem in {folder} has a graded sample.")
+        reasons = [benchmark.reasons.get("error") for benchmark in evaluation.benchmarks.values()]
+        raise InputError(f"No problem has a graded sample: {reasons[0]}")
     write_text(folder / SUMMARY, json.dumps(summary, indent=1) + "\n")
     return summary
 

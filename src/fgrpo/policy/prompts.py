@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from fgrpo.errors import InputError, summarise
@@ -53,7 +52,7 @@ class Renderer:
                 continue_final_message=begun,
                 **thinking,
             )
-        except TemplateError as error:
+        except Exception as error:  # a template is a program, and may fail in any way
             raise InputError(f"The chat template refused the prompt: {summarise(error)}") from None
 
 

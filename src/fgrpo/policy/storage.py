@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file, logging
 
-from fgrpo.disk import CONFIG
 from fgrpo.errors import InputError, summarise
 from fgrpo.policy.policy import Policy
 from fgrpo.policy.settings import PolicySettings, RuntimeSettings
+from fgrpo.policy.source import model_source
 
 
 def load_policy(
@@ -23,8 +24,7 @@ def load_policy(
     dtype = _dtype(runtime.dtype, device)
     if not Path(source).is_dir() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise InputError(f"There is no model folder {source!r}.")
-    if (Path(source) / CONFIG).is_file() and (Path(source) / "model").is_dir():
-        source = str(Path(source) / "model")
+    source = model_source(source)
     remote = {"trust_remote_code": runtime.trust_remote_code}
     try:
         base = _adapter_base(source)
@@ -34,7 +34,7 @@ def load_policy(
             model = AutoModelForCausalLM.from_pretrained(base or source, dtype=stored, **remote)
         has_tokenizer = not base or (Path(source) / "tokenizer_config.json").exists()
         tokenizer = AutoTokenizer.from_pretrained(source if has_tokenizer else base, **remote)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(
             f"Cannot load {source!r} as a causal language model. Check the name or folder and the network; "
             f"a gated model needs `hf auth login`.\n{summarise(error)}"

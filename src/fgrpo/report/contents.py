@@ -91,7 +91,10 @@ def _arms(folder: Path) -> list[Path]:
     """The folder itself; or, for the demo's, the run of each arm."""
     if (folder / "config.yaml").exists() or not (folder / SUMMARY).is_file():
         return [folder]
-    return [folder / arm for arm in json.loads((folder / SUMMARY).read_text()).get("arms", ())] or [folder]
+    try:
+        return [folder / arm for arm in json.loads((folder / SUMMARY).read_text())["arms"]]
+    except (ValueError, KeyError, TypeError):
+        return [folder]  # which is then refused as no result of ours
 
 
 def _add_run(contents: Contents, label: str, folder: RunFolder, alone: bool) -> None:

@@ -59,7 +59,7 @@ def _image(figure: Figure) -> str:
 
 def _problem(evaluation: Evaluation, tally: Tally) -> dict[str, Any]:
     row = row_at(evaluation.folder / PROBLEMS, tally.offset)
-    prompt = row["prompt"]
+    prompt = row["messages"] or row["prompt"]
     text = prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)
     if tally.exact is not None:
         text = text.replace("|", "\n")  # a maze, a row to a line

@@ -93,13 +93,14 @@ class Endpoint:
                         f"{self._settings.endpoint} refused the request. Check the URL, the model's name and "
                         f"the key in {self._settings.api_key_env}. {reason}"
                     ) from None
-                if error.status_code in (400, 422) and self._drop_named_fields(reason, fields):
+                if error.status_code in (400, 422) and self._drop_named_fields(error.response.text, fields):
                     continue
-                if error.status_code in (400, 413, 422) and _TOO_LONG.search(reason):
-                    raise RequestFailed(reason, lasting=True) from None
                 if count == 1 or error.status_code not in (400, 422, 500):
-                    raise RequestFailed(reason) from None
+                    too_long = error.status_code in (400, 413, 422) and _TOO_LONG.search(reason)
+                    raise RequestFailed(reason, lasting=bool(too_long)) from None
                 count //= 2
+            except json.JSONDecodeError:
+                raise RequestFailed("the response was not valid JSON") from None
             except openai.APIError as error:
                 if not self._answered and not isinstance(error, openai.APITimeoutError):
                     raise InputError(f"Cannot reach {self._settings.endpoint}. {self._told(error)}") from None
@@ -126,6 +127,8 @@ class Endpoint:
             raise RequestFailed("the server gave the completion up")
         message = choice.get("message") or {}
         text = message.get("content") or choice.get("text") or ""
+        if isinstance(text, list):
+            text = "".join(part.get("text", "") for part in text)
         finished = choice.get("finish_reason") != "length"
         if reasoning := message.get("reasoning_content") or message.get("reasoning"):
             text = f"<think>{reasoning}" + (f"</think>{text}" if text or finished else "")
@@ -135,7 +138,10 @@ class Endpoint:
         return Completion(kept, finished or kept != text)
 
     def _drop_named_fields(self, reason: str, sent: Mapping[str, Any]) -> bool:
-        named = {name for name in _OPTIONAL if name in sent and re.search(rf"\b{name}\b", reason)}
+        # A name with a quote and a colon after it is only the request, echoed.
+        named = {
+            name for name in _OPTIONAL if name in sent and re.search(rf"\b{name}\b(?!\\*[\"']:)", reason)
+        }
         with self._lock:
             if new := named - self.refused:
                 self.refused |= new

@@ -68,7 +68,7 @@ class EndpointSettings(Settings):
         if url is None:
             return None
         parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("must be a URL that starts with http:// or https://")
         if "@" in parts.netloc or parts.query or parts.fragment:
             raise ValueError(

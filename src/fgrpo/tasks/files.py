@@ -78,9 +78,11 @@ def _json(path: Path) -> Rows:
 
 def _csv(path: Path) -> Rows:
     text = _text(path)
-    first = text.lstrip().partition("\n")[0]
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=first.count), strict=True)
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     header: list[str] = []
     try:
         for cells in reader:

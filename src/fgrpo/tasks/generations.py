@@ -1,5 +1,8 @@
 """Completions that other tools made, each with its problem."""
 
+import logging
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -8,10 +11,12 @@ from typing import Any
 
 from fgrpo.errors import InputError, located
 from fgrpo.tasks.files import read_rows
-from fgrpo.tasks.layouts import Layout, Row, cell, recognise
+from fgrpo.tasks.layouts import Columns, Layout, Row, cell, recognise
 from fgrpo.tasks.problem import Problem
 from fgrpo.tasks.settings import ColumnSettings
 from fgrpo.tasks.sources import read_table
+
+log = logging.getLogger(__name__)
 
 _COMPLETIONS = (
     *("completion", "completions", "response", "responses", "generation", "generations", "output", "outputs"),
@@ -25,7 +30,9 @@ class Generation:
     place: str
     own: Problem  # as the row itself states it
     problem: Problem | None  # the one to grade by; None if the data has no match
-    completions: list[tuple[str, bool]]  # text, and whether it ended by itself
+    completions: list[
+        tuple[str | None, bool]
+    ]  # text, unless the request failed, and whether it ended by itself
 
 
 def read_generations(
@@ -36,11 +43,7 @@ def read_generations(
     rows, columns = read_table(str(path), read_rows(path))
     with located(str(path)):
         layout = recognise(columns, named)
-        sources = [columns.find((), name) for name in completion_columns] or [columns.find(_COMPLETIONS)]
-        if sources == [None]:
-            raise InputError(
-                f"none of {columns} is known to hold completions. Name one with --completion-column."
-            )
+        sources = [columns.find((), name) for name in completion_columns] or _usual_column(columns)
         if data is not None and not (layout.prompt or layout.id) and len(rows) != len(data):
             raise InputError(
                 f"its {len(rows)} rows have no prompt or id by which to join the {len(data)} problems."
@@ -54,7 +57,18 @@ def read_generations(
             own = layout.read({key: value for key, value in row.items() if key not in sources}, index)
             completions = [found for source in sources for found in _completions(row, source, endings)]
         generations.append(Generation(place, own, join(own, index) if join else own, completions))
+    ways = ", ".join(f"{count:,} by {way}" for way, count in (+join.ways).items()) if join else ""
+    gold = f"rows joined to the data: {ways or 'none'}" if join else f"answers from {layout.answer!r}"
+    log.info("%s: completions from %s; %s.", path, ", ".join(map(repr, sources)), gold)
     return generations
+
+
+def _usual_column(columns: Columns) -> list[str | None]:
+    found = [column for name in _COMPLETIONS if (column := columns.find([name]))]
+    if len(found) != 1:
+        doubt = f"both {found[0]!r} and {found[1]!r} may" if found else f"none of {columns} is known to"
+        raise InputError(f"{doubt} hold the completions. Name the column with --completion-column.")
+    return [*found]
 
 
 class _Join:
@@ -63,35 +77,56 @@ class _Join:
     def __init__(self, data: Sequence[Problem], layout: Layout) -> None:
         self._data, self._layout = data, layout
         self._by_key = {problem.key: problem for problem in reversed(data)}
-        self._by_id = {problem.id: problem for problem in reversed(data)}
-        self._wrapped = cache(lambda key: max((k for k in self._by_key if k in key), key=len, default=""))
+        shared = {problem.id.rpartition("#")[0] for problem in data}  # ids that name several problems
+        self._by_id = {problem.id: problem for problem in data if problem.id not in shared}
+        self._inside = cache(self._last_inside)
+        self.ways: Counter[str] = Counter()
 
     def __call__(self, own: Problem, index: int) -> Problem | None:
-        if not (self._layout.prompt or self._layout.id):
-            return self._data[index]
+        way, problem = self._match(own, index)
+        self.ways[way] += problem is not None
+        return problem
+
+    def _match(self, own: Problem, index: int) -> tuple[str, Problem | None]:
         by_id = self._by_id.get(own.id) if self._layout.id else None
-        if not self._layout.prompt or (by_id and by_id.key == own.key):
-            return by_id
-        return self._by_key.get(own.key) or self._by_key.get(self._wrapped(own.key)) or by_id
+        if not self._layout.prompt:
+            return ("id", by_id) if self._layout.id else ("position", self._data[index])
+        if by_id and by_id.key == own.key:
+            return "prompt", by_id
+        if own.key in self._by_key:
+            return "prompt", self._by_key[own.key]
+        if inside := self._inside(own.key):
+            return "a prompt inside a template", inside
+        return "id, though the prompt differs", by_id
+
+    def _last_inside(self, text: str) -> Problem | None:
+        """The problem that is asked last, since examples come before the question."""
+        ends = [
+            (found.end(), len(key), key)
+            for key in self._by_key
+            if key in text
+            for found in re.finditer(rf"(?<!\w){re.escape(key)}(?!\w|[.,]\d)", text)
+        ]
+        return self._by_key[max(ends)[2]] if ends else None
 
 
-def _completions(row: Row, column: str | None, endings: str | None) -> list[tuple[str, bool]]:
+def _completions(row: Row, column: str | None, endings: str | None) -> list[tuple[str | None, bool]]:
     found = _flatten(cell(row, column), column)
     reasons = cell(row, endings)
     if not isinstance(reasons, list):
         reasons = [reasons] * len(found)
     if len(reasons) != len(found):
         raise InputError(f"it has {len(found)} completions, but {len(reasons)} values in {endings!r}.")
-    cut_off = ("length", "max_tokens", "false")
-    return [
-        (text, str(own or reason).lower() not in cut_off)
-        for (text, own), reason in zip(found, reasons, strict=True)
-    ]
+    return [(text, _finished(own or reason)) for (text, own), reason in zip(found, reasons, strict=True)]
 
 
-def _flatten(value: Any, column: str | None) -> list[tuple[str, str | None]]:
+def _finished(reason: Any) -> bool:
+    return str(cell(reason, "type") or reason).lower() not in ("length", "max_tokens", "false", "0")
+
+
+def _flatten(value: Any, column: str | None) -> list[tuple[str | None, Any]]:
     """Texts, each with its own finish reason if it has one."""
-    if isinstance(value, str):
+    if value is None or isinstance(value, str):
         return [(value, None)]
     if isinstance(value, int | float):
         return [(getattr(value, "text", str(value)), None)]

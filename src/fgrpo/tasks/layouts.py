@@ -28,7 +28,7 @@ _ANSWERS = (
     "target",
     "solution",
 )
-_IDS = ("id", "problem_id", "unique_id", "key", "idx", "record id", "extra_info.index")
+_IDS = ("problem_id", "id", "unique_id", "key", "idx", "record id", "extra_info.index")
 _OPTIONS = ("correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3")
 _VERIFIERS = ("math", "choice", "ifeval", "maze", "reasoning-gym", "synlogic")
 _WORKED_GOLD = re.compile(r"(?:####|\nA:)[ \t]*([^\n]*)$")

@@ -32,8 +32,13 @@ def load_problems(source: str, columns: ColumnSettings | None = None) -> Problem
     )
 
 
-def load_benchmarks(source: str, columns: ColumnSettings | None = None) -> dict[str, ProblemSet]:
-    """The source under its name; for a suite, each of its benchmarks. `NAME=SOURCE` gives the name."""
+def load_benchmarks(
+    source: str, columns: ColumnSettings | None = None, split: str = "train"
+) -> dict[str, ProblemSet]:
+    """The source under its name; for a suite, each of its benchmarks. `NAME=SOURCE` gives the name.
+
+    `split` is that of a generator whose source names none.
+    """
     columns = columns or ColumnSettings()
     named = re.match(r"[\w-]+=", source) and not Path(source).exists()
     name, _, place = source.partition("=") if named else (source, "", "")
@@ -41,7 +46,7 @@ def load_benchmarks(source: str, columns: ColumnSettings | None = None) -> dict[
         return {member: _benchmark(member, found, columns) for member, found in _members(name, place).items()}
     if name in BENCHMARKS:
         return {name: _benchmark(name, place or BENCHMARKS[name].hub, columns)}
-    return {name if place else source_name(source): _load(place or source, columns)}
+    return {name if place else source_name(source): _load(place or source, columns, split)}
 
 
 def source_name(source: str) -> str:
@@ -75,7 +80,7 @@ def _benchmark(name: str, source: str, columns: ColumnSettings) -> ProblemSet:
     return replace(found, problems=[BENCHMARKS[name].adopt(problem) for problem in found.examined])
 
 
-def _load(source: str, columns: ColumnSettings) -> ProblemSet:
+def _load(source: str, columns: ColumnSettings, split: str = "train") -> ProblemSet:
     path = Path(source).expanduser()
     if path.is_file():
         return _from_rows(source, read_rows(path), columns)
@@ -83,9 +88,9 @@ def _load(source: str, columns: ColumnSettings) -> ProblemSet:
     if named is None or is_data_file(source):
         raise InputError(f"There is no file {source!r}.")
     if named["name"] == "maze":
-        return maze_problems(named["config"] or "11", named["split"] or "train")
+        return maze_problems(named["config"] or "11", named["split"] or split)
     if named["name"] == "reasoning-gym":
-        return gym_problems(named["config"] or "", named["split"] or "train")
+        return gym_problems(named["config"] or "", named["split"] or split)
     return _from_rows(source, _dataset_rows(**named.groupdict()), columns)
 
 
@@ -133,10 +138,14 @@ def _from_rows(source: str, found: Rows, named: ColumnSettings) -> ProblemSet:
             problems.append(layout.read(row, index))
 
     notes = _notes(problems)
-    if len({(problem.id, problem.key) for problem in problems}) > len({problem.id for problem in problems}):
-        notes.append(f"different problems share an id in {layout.id!r}, so rows are numbered instead")
-        problems = [replace(problem, id=str(index)) for index, problem in enumerate(problems)]
-        layout = replace(layout, id=None)
+    names: dict[str, dict[str, str]] = {}  # for each id, a name for each prompt that has it
+    for index, problem in enumerate(problems):
+        known = names.setdefault(problem.id, {})
+        name = known.setdefault(problem.key, f"{problem.id}#{len(known) + 1}" if known else problem.id)
+        if name != problem.id:
+            problems[index] = replace(problem, id=name)
+    if shared := [name for name, known in names.items() if len(known) > 1]:
+        notes.append(f"different problems share an id, so later ones are renamed, as {shared[0]}#2")
     return ProblemSet(source, problems, layout.describe(), notes=tuple(notes))
 
 

@@ -37,7 +37,7 @@ class Data:
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for problem in self.train.examined:
+        for problem in (problem for problems in self.sets for problem in problems.examined):
             digest.update(ascii((problem.prompt, problem.answer)).encode())
         return digest.hexdigest()
 

@@ -23,6 +23,11 @@ class RunFolder:
         self.adapter = self.path / "adapter"
         self.checkpoints = self.path / "checkpoints"
 
+    @property
+    def begun(self) -> bool:
+        """Whether it holds any work. Until then, a start may be made again with other settings."""
+        return any(path.exists() for path in (self.metrics, self.warmed, self.model))
+
     def rewind(self, step: int) -> None:
         """Drop log rows that come after `step`, since a resumed run makes them again."""
         for log in filter(Path.exists, (self.metrics, self.evals, self.rollouts, self.forgetting)):

@@ -49,7 +49,7 @@ class Trainer:
         self._position = restored or Position(fingerprint)
         if self._position.data_fingerprint != fingerprint:
             raise InputError(
-                f"Cannot resume: the problems in {self.settings.data} have changed since the run began."
+                "Cannot resume: the training or held-out problems have changed since the run began."
             )
         if self._position.step > self.settings.steps:
             raise InputError(

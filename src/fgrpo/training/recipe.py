@@ -22,7 +22,7 @@ _RECORDS = ("format_version", "kind", "versions", "objective")  # in config.yaml
 _FREE = {
     *("out", "steps", "device", "micro_batch_tokens", "sampling_batch_size", "activation_checkpointing"),
     *("share_prefix", "verifier_workers", "verifier_timeout"),
-    *set(MonitorSettings.model_fields) - {"eval_data", "holdout", "rare_trajectories"},
+    *set(MonitorSettings.model_fields) - {"eval_data", "holdout", "eval_limit", "rare_trajectories"},
 }
 
 
@@ -49,12 +49,12 @@ def resolve_settings(
     values = {**(read_recipe(Path(recipe)) if recipe is not None else {}), **overrides}
     function = callable(values.get("verifier"))
     values = anchored(values, Path.cwd())
-    config = (
-        RunFolder(values["out"]).config if resume and isinstance(values.get("out"), str | PathLike) else None
-    )
-    stored = read_recipe(config) if config and config.exists() else {}
+    folder = RunFolder(values["out"]) if resume and isinstance(values.get("out"), str | PathLike) else None
+    stored = read_recipe(folder.config) if folder and folder.config.exists() else {}
+    if folder and not stored and not {"model", "data"} & set(values):
+        raise InputError(f"There is no run in {folder.path} to resume.")
     settings = TrainSettings.from_values(stored | values)
-    if stored:
+    if folder and stored and folder.begun:
         settings.check_unchanged(
             TrainSettings.from_values(stored).model_dump(), _FREE, f"resume {settings.out}"
         )

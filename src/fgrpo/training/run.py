@@ -56,7 +56,7 @@ def train(recipe: str | PathLike[str] | None = None, *, resume: bool = False, **
     check_installed(resolved.log_to)
     folder = RunFolder(resolved.out)
     with claimed(folder.path, KIND):
-        if folder.config.exists() and not resume:
+        if folder.begun and not resume:
             raise InputError(
                 f"{folder.path} already holds a run. Continue it with --resume, or choose another out."
             )

@@ -38,6 +38,7 @@ class Verifier:
         # The room's own settings, because a subclass would bring its imports into each worker.
         self._settings = VerifierSettings(**settings.model_dump(include=set(VerifierSettings.model_fields)))
         self._chosen = function or settings.verifier
+        self._has_worked = False
         self._rewards_seen: set[float] = set()
         self._running: dict[str | None, tuple[Grader, Workers | InProcess]] = {}
         if self._chosen:
@@ -57,6 +58,15 @@ class Verifier:
             whole = group and self._grader(group[0].verifier)[0].whole_groups
             started.append([self._start(group)] if whole else [self._start([one]) for one in group])
         return [[self._settled(verdict) for wait in group for verdict in wait()] for group in started]
+
+    def grade_or_stop(self, groups: Sequence[Sequence[Attempt]]) -> list[list[Verdict]]:
+        """For stored verdicts: a user's verifier that has never worked must not fill a file with zeros."""
+        graded = self.grade(groups)
+        verdicts = [verdict for group in graded for verdict in group]
+        self._has_worked |= any(v.failure is None or v.reward is not None for v in verdicts)
+        if verdicts and not self._has_worked:
+            raise InputError(f"The verifier failed on every sample: {verdicts[0].failure}")
+        return graded
 
     def unusable(self, blanks: Sequence[Attempt]) -> list[bool]:
         """For an attempt at each problem, whether no completion could be right. Starts the workers too."""

@@ -1,13 +1,15 @@
 """Whether two answers say the same. Values are compared exactly, and relations and sets by math-verify."""
 
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sympy
 from math_verify import verify
 
-from fgrpo.verifiers.math.notation import numeral
-from fgrpo.verifiers.math.structure import SET, TUPLE, UNION, Answer, Named, Several, Value, parse, read
+from fgrpo.verifiers.math.notation import numeral, option_and_value, without_short_unit
+from fgrpo.verifiers.math.parser import parse
+from fgrpo.verifiers.math.structure import SET, TUPLE, UNION, Answer, Named, Several, Value, read
 
 _DIGITS = 120  # for irrational numbers, which then count as equal from 100 digits on
 
@@ -21,7 +23,10 @@ class Tolerance(NamedTuple):
 
 
 def equivalent(gold: str, given: str, tolerance: Tolerance) -> bool:
-    expected, found = read(gold), read(given)
+    expected = read(gold)
+    if both := option_and_value(given):
+        given = both[0] if expected and expected.text in tuple("ABCDE") else both[1]
+    found = read(given)
     return expected is not None and found is not None and _same(expected, found, tolerance)
 
 
@@ -31,6 +36,8 @@ def canonical(given: str) -> str:
     def spell(answer: Answer) -> str:
         if isinstance(answer, Named):
             return spell(answer.value)
+        if (last := _last_side(answer)) and not re.search(r"(?<![\\A-Za-z])[A-Za-z]", answer.text):
+            return spell(last)  # arithmetic that shows its work
         if isinstance(answer, Several):
             items = [spell(item) for item in answer.items]
             return f"{answer.kind}: {'; '.join(sorted(items) if answer.kind in (SET, UNION) else items)}."
@@ -55,9 +62,7 @@ def _same(gold: Answer, given: Answer, tolerance: Tolerance) -> bool:
     if _is_relation(given):
         if _same_statement(gold, given):
             return True
-        # `a + b = 5 + 4 = 9` answers 9.
-        sides = re.split(r"(?<![<>!])=", given.text)
-        last = read(sides[-1]) if len(sides) > 1 and not re.search(r"[<>]|\\[lgn]e", given.text) else None
+        last = _last_side(given)
         return last is not None and not isinstance(gold, Named) and _same(gold, last, tolerance)
     if isinstance(gold, Named):
         return _same(gold.value, given, tolerance)
@@ -70,12 +75,28 @@ def _same(gold: Answer, given: Answer, tolerance: Tolerance) -> bool:
     return False
 
 
+def _last_side(answer: Answer) -> Answer | None:
+    """`a + b = 5 + 4 = 9` comes to 9."""
+    equation = (
+        _is_relation(answer)
+        and "=" in answer.text
+        and not re.search(r"[<>!]=|[<>]|\\[lgn]e(?!ft)", answer.text)
+    )
+    return read(answer.text.rpartition("=")[2]) if equation else None
+
+
 def _same_items(gold: Several, given: Several, tolerance: Tolerance) -> bool:
     if len(gold.items) != len(given.items):
         return False
-    if {gold.kind, given.kind} <= {SET, TUPLE} and _has_unknowns(gold) != _has_unknowns(given):
-        ordered = True  # `x=1, y=2` against `1, 2` or `(1, 2)`
-    elif gold.kind == given.kind or (gold.kind, given.kind) == (TUPLE, SET):
+    kinds = gold.kind, given.kind
+    if set(kinds) <= {SET, TUPLE} and _has_unknowns(gold) != _has_unknowns(given):
+        # `x=1, y=2` against `1, 2` or `(1, 2)`, where the names give the order.
+        ordered = True
+        if _has_unknowns(given):
+            given = replace(given, items=tuple(sorted(given.items, key=lambda item: item.text)))
+    elif set(kinds) == {SET, UNION} and all(map(_is_relation, (gold if gold.kind == SET else given).items)):
+        ordered = False  # `x < 1 or x > 2`
+    elif gold.kind == given.kind or (kinds == (TUPLE, SET) and not given.text.startswith(r"\{")):
         ordered = gold.kind not in (SET, UNION)
     else:
         return False
@@ -93,7 +114,8 @@ def _same_items(gold: Several, given: Several, tolerance: Tolerance) -> bool:
 
 
 def _has_unknowns(answer: Several) -> bool:
-    return len({item.name for item in answer.items if isinstance(item, Named)}) > 1
+    """Several named quantities. `x_1` and `x_2` are only roots of one."""
+    return len({item.name.partition("_")[0] for item in answer.items if isinstance(item, Named)}) > 1
 
 
 def _same_value(gold: Value, given: Value, tolerance: Tolerance) -> bool:
@@ -108,6 +130,8 @@ def _same_value(gold: Value, given: Value, tolerance: Tolerance) -> bool:
         return gold.text.casefold() == given.text.casefold()  # as products, "east" would equal "seat"
     if _same_expression(a, b, tolerance):
         return True
+    if not a.free_symbols and (bare := without_short_unit(given.text)) != given.text:
+        return (found := read(bare)) is not None and _same(gold, found, tolerance)
     # 50% answers both "what percentage?" and "what share?".
     if gold.percent == given.percent:
         return False

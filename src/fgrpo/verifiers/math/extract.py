@@ -7,7 +7,8 @@ from fgrpo.verifiers.reply import after_thinking, last_tagged
 
 _WINDOW = 2000  # characters searched for an unboxed answer, which bounds the regexes' work
 _MARKER = re.compile(
-    r"(?:\banswers?\**[ \t]{0,3}(?:is\b|are\b|:|=)|####(?=[ \t]*[-$\\\d]))[:*\s]*", re.IGNORECASE
+    r"(?:\banswers?\**[ \t]{0,3}(?:is\b|are\b|:|=)|####(?=[ \t]*[-$\\\d])(?![ \t]*\d+[.)] +\w))[:*\s]*",
+    re.IGNORECASE,
 )
 _SENTENCE_END = re.compile(r"\n|[.!](?=\**\s)(?<!\d!)")
 _CHOICE = re.compile(r"\(?([A-J])\)")
@@ -17,9 +18,13 @@ _PROSE = re.compile(
 )
 _FORMULA = re.compile(r"\$\$?[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]", re.DOTALL)
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])[-\u2212]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+    r"(?:(?<![\w)])[-\u2212]\$?)?(?:\d+ \d+(?=/\d)|\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
     r"(?:[eE][-+]?\d+|/\d+|:\d\d)?(?: (?:million|billion|thousand)\b)?"
 )
+_LIST = re.compile(r"\d+[.)] +\S")
+_OPERATION = re.compile(r"(?:times|plus|minus|multiplied|divided|over|squared|cubed)\b")
+_DENIAL = re.compile(r"(?:\bnot|n't|\bthan|\bat (?:least|most))[\s$*]*$")
+_UNIT_POWER = re.compile(r"(?<=\d )((?:[ckm]?m|ft|in|units?)(?:/s)?)\^\{?[23]\}?")
 
 
 def final_answer(completion: str, finished: bool = True, thinking: bool = False) -> str | None:
@@ -34,13 +39,18 @@ def final_answer(completion: str, finished: bool = True, thinking: bool = False)
     rest = text[markers[-1].end() :] if markers else text.strip()
     sentence, *more = _SENTENCE_END.split(rest, maxsplit=1)
     # In a sentence that was cut off, 1 might have become 12.
-    if markers and (finished or more) and (stated := _stated(sentence)):
+    listing = markers and "\n" in markers[-1][0] and _LIST.match(rest)
+    if markers and not listing and (finished or more) and (stated := _stated(sentence)):
         return stated
     if not finished:
         return None
     if not markers and not more and _prose_start(sentence) == len(sentence):
         return sentence or None  # nothing but a formula
-    return _last_number(rest) or (sentence if markers or not more else None) or _last_number(text)
+    return (
+        _last_number(rest)
+        or (sentence if markers or not more else None)
+        or (None if rest else _last_number(text))
+    )
 
 
 def _stated(sentence: str) -> str | None:
@@ -51,7 +61,9 @@ def _stated(sentence: str) -> str | None:
     end = _prose_start(sentence)
     if formula and end < formula.end() and not formula[0][-2].isspace():
         return formula[0]  # letters that multiply, as in $ab + c$
-    lead = sentence[:end].rstrip(" ,;:(*")
+    if _OPERATION.match(sentence, end):
+        return None  # "17 times 6, which is..." has yet to say it
+    lead = re.sub(r" \([^)\]]*$", "", sentence[:end]).rstrip(" ,;:(*/")  # without an aside that has begun
     return lead if end == len(sentence) or re.search(r"[\d\\$]", lead) else None
 
 
@@ -62,12 +74,13 @@ def _prose_start(text: str) -> int:
 
 def _last_number(text: str) -> str | None:
     """The last number, or the formula that it is part of: the 3 in 6\\sqrt{3} is no answer."""
+    text = _UNIT_POWER.sub(r"\1", text)
     numbers = list(_NUMBER.finditer(text))
-    if not numbers:
+    if not numbers or _DENIAL.search(text, 0, numbers[-1].start()):
         return None
     last = numbers[-1]
     for part in (*_FORMULA.finditer(text), *re.finditer(r"\S+", text)):
-        formula = re.search(r"[\\^\u221a]", part[0]) and _prose_start(part[0]) == len(part[0])
+        formula = re.search(r"[\\^\u221a\u03c0]|sqrt|pi\b", part[0]) and _prose_start(part[0]) == len(part[0])
         if formula and part.start() < last.end() <= part.end():
             return part[0].rstrip(",;")
     return last[0]

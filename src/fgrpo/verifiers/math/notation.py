@@ -44,9 +44,10 @@ _REWRITES = [
         (r"\\?%|(?:\\text\{\s*)?\bpercent\b\}?", r"\\%"),
         (r"(?<![A-Za-z\\])(sqrt|pi)(?![A-Za-z])", r"\\\1"),
         (r"\\sqrt\s*\(([^()]*)\)", r"\\sqrt{\1}"),
-        (r"\\sqrt\s*(\d+|[A-Za-z])", r"\\sqrt{\1}"),
-        (r"\\frac\s*(\w)\s*(\w|\{[^{}]*\})", r"\\frac{\1}{\2}"),
-        (r"\\frac\s*(\{[^{}]*\})\s*(\w)", r"\\frac\1{\2}"),
+        (r"\\sqrt\s*(\d+(?:\.\d+)?|[A-Za-z])", r"\\sqrt{\1}"),
+        (r"\\frac\s*(\w|\\[A-Za-z]+)", r"\\frac{\1}"),
+        (r"\\frac\s*(\{(?:[^{}]|\{[^{}]*\})*\})\s*(\w|\\[A-Za-z]+)", r"\\frac\1{\2}"),
+        (r"(?<=\d)(?:\^\{(?:\\text\{)?(?:st|nd|rd|th)\}?\}|(?:st|nd|rd|th)\b)", ""),
         (r"(?<![\d.])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
         (r"(?<=\d) *x *(?=10\^)", r"\\times "),
         (r"\^\s*(-\d+)", r"^{\1}"),
@@ -54,19 +55,24 @@ _REWRITES = [
         (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
     ]
 ]
-_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALE = re.compile(rf"(?<=[\d}}])\s*(\\text\{{)?\s*({'|'.join(_SCALES)})\b")
 _POWER = r"(?:\^(?:\d|\{-?\d\}))?"
 # Text with a digit or a word such as "not" says something about the value, so it is no unit.
 _UNIT = re.compile(
     rf"(?<=[\w)}}\] ])(?:\s*(?:/|\\cdot|\\mu)?\s*"
-    rf"\\text\{{(?![^{{}}]*\b(?:not|if|than|least|most)\b)[A-Za-z./ ]*\}}{_POWER})+$"
+    rf"\\text\{{(?![^{{}}]*\b(?:not|if|than|least|most)\b)(?:[A-Za-z./() ]|\^-?\d)*\}}{_POWER})+$"
     rf"|(?<=[\d}}]) +(?!(?:not|sin|cos|tan|log)\b)(?:(?:square|cubic) )?"
     rf"(?:[A-Za-z]{{3,}}|[ckm]m|[km]g|ml|ft|in|hr)(?:/[a-z]+)?{_POWER}$"
 )
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)\s*(?:\\text\{)?\s*(?:([ap])\.?m\.?)?\s*\}?", re.IGNORECASE)
 _BASE = re.compile(r"([0-9][0-9A-F.]*)_\{?\(?(\d+)\)?\}?")
 _SCIENTIFIC = re.compile(r"(?<![\w.])(\d+\.?\d*)[eE]([-+]?\d+)(?![\w.])")
+_MIXED = re.compile(r"(?<![\d.^_])(\d+)\s*(\\frac\{\d+\}\{\d+\})")
+_SHORT_UNIT = re.compile(
+    r"(?<=[\d}])(?:\s+[msghLNJVWK]|\s*(?:[ckm]m|[km]g|\\Omega))(?:/[a-z]{1,3})?(?:\^\{?\d\}?)?$"
+)
+_OPTION = re.compile(r"(?:\\text\{\s*)?\(([A-E])\)\s*\}?\s*([\d\\-].*)")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\{(\d+)\}")
 
 
@@ -83,6 +89,17 @@ def without_units(text: str) -> str:
     return text.removesuffix(r"^\circ").strip()
 
 
+def without_short_unit(text: str) -> str:
+    """For use against a gold that is a plain number: elsewhere, the m of `6 m` may be a variable."""
+    return _SHORT_UNIT.sub("", text)
+
+
+def option_and_value(text: str) -> tuple[str, str] | None:
+    """Both parts of `(B) 18`."""
+    found = _OPTION.fullmatch(tidy(text))
+    return (found[1], found[2]) if found else None
+
+
 def numeral(text: str) -> tuple[str, str] | None:
     """A clock time or a number in a base, and its qualifier. A parser would divide one and misread "
     "the other."""
@@ -93,6 +110,7 @@ def numeral(text: str) -> tuple[str, str] | None:
 def for_parser(text: str) -> str:
     """Respell what the LaTeX parser would round, misread or refuse."""
     text = _SCIENTIFIC.sub(r"(\1 \\times 10^{\2})", text)
+    text = _MIXED.sub(r"(\1+\2)", text)
     text = _REPEATING.sub(_repeating_as_sum, text)
     text = re.sub(r"\d*\.\d+|\d+\.", lambda decimal: _as_fraction(Fraction(decimal[0])), text)
     text = re.sub(r"(?<![A-Za-z\\])E(?=_)", r"\\Xi", text)  # it takes any E for Euler's number

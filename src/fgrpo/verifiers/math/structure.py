@@ -5,22 +5,19 @@ The LaTeX parser gets only the single values: given a whole answer, it drops or 
 
 import re
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 import sympy
-from latex2sympy2_extended import latex2sympy
-from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 
-from fgrpo.verifiers.math.notation import for_parser, numeral, tidy, without_units
+from fgrpo.verifiers.math.notation import numeral, tidy, without_units
+from fgrpo.verifiers.math.parser import parse
 
 MAX_LENGTH = 1000
 SET, UNION, TUPLE = "{}", "union", "()"
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _INNER_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
-_DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
 _WORDS = re.compile(r"(?:[^\W\d_]{3,}|[^\W\d_]+(?:[ '-][^\W\d_]{2,})+)")
 _LETTER = re.compile(r"\(?([A-Z])\)?")
 _TEXT = re.compile(r"\\text\{([^{}]*)\}")
@@ -66,17 +63,6 @@ def read(text: str) -> Answer | None:
         return _read(tidy(text))
     except Exception:  # the parser raises plain Exception
         return None
-
-
-def parse(text: str) -> Any:
-    """A sympy expression, with decimals as the exact fractions that they spell."""
-    if _DECIMAL.fullmatch(text):
-        return sympy.Rational(Fraction(text))
-    if re.search(r"(?<![\^_])\d +\d", text):
-        raise ValueError("two numbers side by side")
-    parsed = latex2sympy(for_parser(text), conversion_config=ConversionConfig(lowercase_symbols=False))
-    # To sympy, v does not depend on t, so dv/dt would be 0 and all its multiples equal.
-    return parsed.xreplace({rate: sympy.Symbol(str(rate)) for rate in parsed.atoms(sympy.Derivative)})
 
 
 def _read(text: str) -> Answer:
