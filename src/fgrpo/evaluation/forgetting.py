@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from fgrpo.disk import (
-    CONFIG,
     FORMAT_VERSION,
     claimed,
     read_config,
@@ -60,7 +59,7 @@ def forgetting(evaluation: Path, **values: Any) -> dict[str, Any]:
         "samples_bytes": (evaluation / store.SAMPLES).stat().st_size,
     }
     with claimed(folder, KIND):
-        if (folder / CONFIG).exists():
+        if (folder / store.SUMMARY).exists():  # the last file that `_choose` writes
             stored = read_config(folder)
             free = {"out", "model", *set(RuntimeSettings.model_fields) - {"dtype"}}
             settings.check_unchanged(stored, free, f"add to {folder}")

@@ -134,7 +134,8 @@ def training(contents: Contents) -> Table | None:
 
 
 def quantile_name(quantile: Mapping[str, float]) -> str:
-    return f"{100 * quantile['from']:.3g}-{100 * quantile['to']:.3g}%"
+    start, end = (float(f"{100 * quantile[edge]:.2g}") for edge in ("from", "to"))
+    return f"{start:g}-{end:g}%"
 
 
 def as_text(contents: Contents) -> str:
