@@ -224,3 +224,24 @@ def test_answers_that_say_the_same_vote_together():
 
     assert len(votes("0.5", r"\frac{2}{4}", "x = 1/2", "1 - 0.5 = 0.5")) == len(votes("1, 2", "2 and 1")) == 1
     assert len(votes("0.5", "0.51", "(1, 2)", "(2, 1)", "east", "seat")) == 6
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "restated", "worked"),
+    [
+        ("What is 17 * 6?", "102", "17 * 6", "17 * 6 = 102"),
+        ("What is 17 times 6?", "102", r"\boxed{6 \times 17}", r"\boxed{100 + 2}"),
+        ("What is 17 * 6?", "102", "17 * 6 = (17)(6) + 0", r"\boxed{\frac{204}{2}}"),
+        ("What is 84 / 7?", "12", "84/7", "12"),
+        ("Compute 2^{10}.", "1024", r"\boxed{2^{10}}", r"\boxed{1.024 \times 10^3}"),
+        ("Compute 5!.", "120", r"\boxed{5!}", "120"),
+        ("Add 1/2 and 1/3.", r"\frac{5}{6}", r"\boxed{\frac12 + \frac13}", "5/6"),
+        ("What is 3 minus 1, over 2 + 2?", "0.5", r"\boxed{\frac{3-1}{2+2}}", r"\boxed{\frac{1}{2}}"),
+        ("What is 18 m times 1?", "18", "18 * 1", r"\boxed{18 m}"),
+    ],
+)
+def test_repeating_the_question_is_no_answer(prompt, answer, restated, worked):
+    assert correct(answer, restated, prompt="Other numbers.")
+    assert not correct(answer, restated, prompt=prompt)
+    assert not correct(answer, restated, prompt=[{"role": "user", "content": prompt}])
+    assert correct(answer, worked, prompt=prompt)

@@ -2,6 +2,7 @@ import logging
 from collections.abc import Sequence
 
 from fgrpo.verifiers.math.extract import final_answer
+from fgrpo.verifiers.math.restating import restates
 from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
 
 
@@ -24,6 +25,12 @@ class MathGrader(Grader):
             return Verdict.binary(False)
         relative = attempt.tolerance if self._tolerance is None else self._tolerance
         correct = equivalent(attempt.answer, given, Tolerance(relative, attempt.absolute_tolerance))
+        asked = attempt.prompt
+        text = (
+            asked if isinstance(asked, str) else " ".join(m["content"] for m in asked if m["role"] == "user")
+        )
+        if correct and restates(given, attempt.answer, text):
+            return Verdict.binary(False)
         return Verdict.binary(correct, canonical(given))
 
     def unreadable(self, attempt: Attempt) -> bool:
