@@ -234,6 +234,7 @@ def test_answers_that_say_the_same_vote_together():
         ("What is 17 * 6?", "102", "17 * 6 = (17)(6) + 0", r"\boxed{\frac{204}{2}}"),
         ("What is 84 / 7?", "12", "84/7", "12"),
         ("Compute 2^{10}.", "1024", r"\boxed{2^{10}}", r"\boxed{1.024 \times 10^3}"),
+        ("Divide 84 by 7, not 2 by 24.", "12", r"\boxed{\frac{84}{7}}", r"\boxed{\frac{24}{2}}"),
         ("Compute 5!.", "120", r"\boxed{5!}", "120"),
         ("Add 1/2 and 1/3.", r"\frac{5}{6}", r"\boxed{\frac12 + \frac13}", "5/6"),
         ("What is 3 minus 1, over 2 + 2?", "0.5", r"\boxed{\frac{3-1}{2+2}}", r"\boxed{\frac{1}{2}}"),

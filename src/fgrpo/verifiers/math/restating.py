@@ -8,6 +8,7 @@ from fgrpo.verifiers.math.notation import tidy, without_units
 
 _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 _FRACTION = re.compile(r"[-+]?\s*\d*\s*(?:\\frac\{-?(\d+)\}\{(\d+)\}|(?<!\d)(\d+) ?/ ?(\d+))")
+_DIVIDED = r"/|\u00f7|\\div|\}\{|(?:divided )?by|over"
 _DECIMAL = re.compile(r"[-+]?[\d,.]+\s*(?:[eE][-+]?\d+|\\(?:times|cdot)\s*10\^\{?-?\d+\}?|\\%)?")
 
 
@@ -16,6 +17,10 @@ def restates(given: str, gold: str, prompt: str) -> bool:
     given, gold = (without_units(tidy(text).rpartition("=")[2].strip()) for text in (given, gold))
     if _worked_out(given) or not _worked_out(gold):
         return False
+    if fraction := _FRACTION.fullmatch(given):
+        # Any two small numbers are apt to occur in a problem, so it must ask for this very division.
+        top, bottom = (part for part in fraction.groups() if part)
+        return re.search(rf"(?<![\d.]){top}\s*(?:{_DIVIDED})\s*{bottom}(?!\d)", prompt) is not None
     operands = _numbers(given)
     if not operands or operands == _numbers(gold):
         return False
