@@ -33,10 +33,9 @@ def inspect(
     if limit is not None and limit < 0:
         raise InputError(f"--limit cannot be negative, and is {limit}.")
     found = load_problems(source, ColumnSettings.from_values(columns))
-    for note in found.notes:
-        log.warning("%s: %s.", source, note)
+    found.warn(source)
     if json:
-        for problem in found.problems[: 1000 if limit is None and found.generated else limit]:
+        for problem in found.first(limit):
             print(json_module.dumps({"id": problem.id, "prompt": problem.prompt, "answer": problem.answer}))
     else:
         print(printable("\n".join(_summary(found, 3 if limit is None else limit))))

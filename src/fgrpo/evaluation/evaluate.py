@@ -1,7 +1,6 @@
 """`fgrpo.evaluate`: one pool of samples a problem, graded and streamed to disk."""
 
 import hashlib
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
@@ -25,9 +24,6 @@ from fgrpo.tasks.problem import Problem, distinct
 from fgrpo.tasks.sources import load_benchmarks
 from fgrpo.verifiers.verifier import Verifier
 
-log = logging.getLogger(__name__)
-
-_GENERATED = 1000  # problems taken from a generator, unless there is a limit
 # What may change when an evaluation continues. The problems are compared by content, not by source.
 _FREE = {
     *(
@@ -83,9 +79,8 @@ def _load(settings: EvalSettings) -> tuple[dict[str, list[Problem]], int]:
     ):
         if name in benchmarks:
             raise InputError(f"Two sources are called {name!r}. Name them apart, as in --data a=FILE b=FILE.")
-        for note in found.notes:
-            log.warning("%s: %s.", name, note)
-        problems = found.problems[: settings.limit or _GENERATED] if found.generated else found.problems
+        found.warn(name)
+        problems = found.first(settings.limit) if found.generated else found.problems
         benchmarks[name] = distinct(problems)[: settings.limit]
         length = max(length, found.longest_completion or DEFAULT_NEW_TOKENS)
     return benchmarks, length

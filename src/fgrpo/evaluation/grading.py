@@ -75,9 +75,8 @@ def _data(settings: ScoreSettings) -> tuple[str, Sequence[Problem]]:
     if len(found) > 1:
         raise InputError(f"Score one benchmark at a time: {', '.join(found)}.")
     ((name, problems),) = found.items()
-    for note in problems.notes:
-        log.warning("%s: %s.", name, note)
-    return name, problems.problems[:1000] if problems.generated else problems.problems
+    problems.warn(name)
+    return name, problems.first()
 
 
 def _graded(

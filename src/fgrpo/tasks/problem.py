@@ -1,6 +1,9 @@
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
+
+log = logging.getLogger(__name__)
 
 Messages = list[dict[str, Any]]
 
@@ -40,6 +43,14 @@ class ProblemSet:
     def examined(self) -> Sequence[Problem]:
         """All of them, or enough generated ones to stand for the rest."""
         return self.problems[:256] if self.generated else self.problems
+
+    def first(self, limit: int | None = None) -> Sequence[Problem]:
+        """Without a limit, all of them, or a test split's worth of generated ones."""
+        return self.problems[: 1000 if limit is None and self.generated else limit]
+
+    def warn(self, name: str) -> None:
+        for note in self.notes:
+            log.warning("%s: %s.", name, note)
 
 
 class Generated(Sequence[Problem]):

@@ -46,8 +46,7 @@ def load_data(settings: TrainSettings) -> Data:
     train = load_problems(settings.data, settings)
     held_out = load_problems(settings.eval_data, settings) if settings.eval_data else None
     for problems in filter(None, (train, held_out)):
-        for note in problems.notes:
-            log.warning("%s: %s.", problems.source, note)
+        problems.warn(problems.source)
 
     if train.test_source:
         # Only a maze's evaluation is cheap enough to make unasked.
