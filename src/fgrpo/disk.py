@@ -1,6 +1,8 @@
 """Output folders. Whatever is replaced in one is written beside it first, then renamed."""
 
 import json
+import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,10 +14,12 @@ import yaml
 from filelock import FileLock, Timeout
 
 from fgrpo.errors import InputError, summarise
+from fgrpo.stopping import uninterrupted
 
 FORMAT_VERSION = 1
 CONFIG = "config.yaml"
 _LIBRARIES = ("fgrpo", "torch", "transformers", "peft", "math-verify")
+_FULL = re.compile("No space left|quota exceeded|File too large", re.IGNORECASE)
 
 
 @contextmanager
@@ -54,7 +58,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} is not a folder of fgrpo's results: it has no {CONFIG}.")
     try:
         config = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"Cannot read {path}. {summarise(error)}") from None
     if not isinstance(config, dict) or not {"format_version", "kind"} <= set(config):
         raise InputError(f"{folder} holds files that are not fgrpo's: its {CONFIG} is another program's.")
@@ -71,8 +75,13 @@ def check_format(found: object, path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     draft = _draft(path)
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-    draft.replace(path)
+    try:
+        with _writing(path):
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            flush(draft)
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -80,7 +89,7 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def append_rows(log: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with log.open("a", encoding="utf-8") as file:
+    with uninterrupted(), _writing(log), log.open("a", encoding="utf-8") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
@@ -91,12 +100,14 @@ def scan_rows(log: Path) -> Iterator[tuple[range, dict[str, Any]]]:
     start = 0
     with log.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
-                return
             try:
                 row = json.loads(line)
-            except ValueError:
-                raise InputError(f"{log}, line {number}: not valid JSON.") from None
+            except (ValueError, RecursionError):
+                row = None
+            if not (line.endswith(b"\n") and isinstance(row, dict)):
+                if file.read(1):
+                    raise InputError(f"{log}, line {number}: not a JSON object. Mend or remove that line.")
+                return
             yield range(start, start + len(line)), row
             start += len(line)
 
@@ -121,21 +132,57 @@ def replacing(folder: Path) -> Iterator[Path]:
     """A draft folder, which takes the place of `folder` once it is complete."""
     draft = _draft(folder)
     shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    with _writing(folder):
+        draft.mkdir(parents=True)
     try:
-        yield draft
-        discard(folder)
-        draft.rename(folder)
+        with _writing(folder):
+            yield draft
+            flush(*draft.rglob("*"), draft)
+            with uninterrupted():
+                old = _moved_away(folder)
+                draft.rename(folder)
+            flush(folder.parent)
+        shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:
     """Rename first, so that an interruption cannot leave half a folder under the real name."""
+    shutil.rmtree(_moved_away(folder), ignore_errors=True)
+
+
+def flush(*paths: Path) -> None:
+    """Through to the disk. Otherwise a power cut could keep a rename and lose what was renamed."""
+    for path in paths if os.name == "posix" else ():
+        if path.exists():
+            handle = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(handle)
+            except OSError:
+                if not path.is_dir():  # some network file systems cannot sync a folder
+                    raise
+            finally:
+                os.close(handle)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors and tokenizers raise their own
+        if not (full := _FULL.search(str(error))):
+            raise
+        raise InputError(
+            f"Cannot write {path}: the disk is full ({full[0]}). Earlier work is kept: make room, and "
+            "continue as after an interruption."
+        ) from None
+
+
+def _moved_away(folder: Path) -> Path:
     old = folder.with_name(f".{folder.name}.old")
     shutil.rmtree(old, ignore_errors=True)
-    if folder.exists():
-        shutil.rmtree(folder.rename(old))
+    return folder.rename(old) if folder.exists() else old
 
 
 def _draft(path: Path) -> Path:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from fgrpo.errors import printable
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _SECONDS_BETWEEN_LINES = 15
 
@@ -14,6 +16,7 @@ _SECONDS_BETWEEN_LINES = 15
 @contextmanager
 def progress(label: str, done: int, total: int, shown: bool = True) -> Iterator[Callable[..., None]]:
     """Yields a function to call after each step, with a few words on how it went."""
+    label = printable(label)
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(20),
@@ -30,6 +33,7 @@ def progress(label: str, done: int, total: int, shown: bool = True) -> Iterator[
 
     def advance(status: str, count: int = 1) -> None:
         nonlocal done, last_line
+        status = printable(status)
         done += count
         bar.update(task, completed=done, status=status)
         if (

@@ -49,7 +49,7 @@ class Settings(BaseModel):
             return f"{key} is required: pass --{key.replace('_', '-')}."
         if key in ("endpoint", "api_key_env"):  # what was given may be a secret
             return f"{key}: {message}."
-        return f"{key}: {message} (got {fault['input']!r})."
+        return f"{key}: {message} (got {fault['input']!r:.200})."
 
 
 def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def anchored(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         # The path may be the FILE of NAME=FILE, FILE.py:FUNCTION or FOLDER@SPLIT.
         parts = re.fullmatch(r"([\w-]+=)?(.+?)((?<=\.py):\w+|@\w+)?", str(value))
         for before, name, after in [("", str(value), ""), *([parts.groups("")] if parts else [])]:
-            if name and (path := folder / Path(name).expanduser()).exists():
+            if name and os.path.exists(path := folder / os.path.expanduser(name)):  # noqa: PTH110, PTH111  (these never raise)
                 return f"{before}{os.path.abspath(path)}{after}"  # noqa: PTH100  (a link keeps its own name)
         return str(value)
 
@@ -77,6 +77,7 @@ _PATHS = {
     "data",
     "eval_data",
     "verifier",
+    "advantage",
     "chat_template",
     "synlogic_path",
     "rare_trajectories",

@@ -5,6 +5,7 @@ import tiny
 
 import fgrpo
 from fgrpo.disk import read_rows
+from fgrpo.sampling.local import LocalSampler
 
 
 def starts_low(completion):
@@ -117,3 +118,29 @@ def test_a_model_that_was_trained_further_cannot_join_its_old_samples(evaluate, 
 def test_generated_problems_come_from_the_test_split(evaluate, tmp_path):
     evaluate(data="maze:5", limit=1)
     assert samples(tmp_path / "eval")[0]["problem_id"] == "test-0"
+
+
+@pytest.mark.parametrize("kept", [1, 35, 70])
+def test_a_continued_evaluation_decodes_the_same_batches(evaluate, tmp_path, monkeypatch, kept):
+    """Another batch would round differently, and now and then draw another token."""
+    waves, stream = [], LocalSampler.stream
+    monkeypatch.setattr(
+        LocalSampler, "stream", lambda self, asked: stream(self, waves.append(asked) or asked)
+    )
+    evaluate("a", samples=3, sampling_batch_size=2)
+    waves.clear()
+    evaluate("a", samples=16, sampling_batch_size=2)
+    unbroken, samples = list(waves), tmp_path / "a/samples.jsonl"
+    whole = samples.read_text()
+    samples.write_text("".join(whole.splitlines(True)[: 18 + kept]) + '{"torn')
+    waves.clear()
+    evaluate("a", samples=16, sampling_batch_size=2)
+    assert (waves, samples.read_text()) == (unbroken[kept // 33 :], whole)
+
+
+def test_prompts_that_the_model_was_trained_on_are_reported(evaluate, model_folder, sums, tmp_path, caplog):
+    run = fgrpo.train(
+        model=model_folder, data=sums, out=tmp_path / "run", steps=0, holdout=2, max_new_tokens=2
+    )
+    evaluate("a", model=run.model)
+    assert "4 of its 6 prompts are in the model's training data" in caplog.text

@@ -19,7 +19,11 @@ from fgrpo.training.recipe import resolve_settings
 
 pytestmark = pytest.mark.verl
 ROOT = Path(__file__).parents[2]
-LLM_RECIPES = [path for path in sorted(ROOT.glob("recipes/**/*.yaml")) if "maze" not in path.name]
+LLM_RECIPES = [
+    path
+    for path in sorted(ROOT.glob("recipes/**/*.yaml"))
+    if "maze" not in path.name and path.parent.name != "studies"
+]
 # Shuffled groups of unlike size, as verl's balancing and filters leave them.
 UIDS = list("abcabcabcaad")
 REWARDS = [1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 1, 1]

@@ -45,3 +45,22 @@ def test_a_maze_depends_on_its_index_alone():
 def test_refusals(source):
     with pytest.raises(InputError, match="maze's"):
         load_problems(source)
+
+
+@pytest.mark.parametrize(("size", "loops"), [(7, 1), (11, 3), (11, 8)])
+def test_with_loops_the_answer_lists_every_simple_path(size, loops):
+    mazes = load_problems(f"maze:{size},loops={loops}@test")
+    for problem in mazes.problems[:15]:
+        rows = problem.prompt.split("|")[:-1]
+        graph = networkx.grid_2d_graph(size, size)
+        graph.remove_nodes_from([(r, c) for r, c in list(graph) if rows[r][c] == "#"])
+        assert len(networkx.cycle_basis(graph)) == loops
+        paths = [
+            "".join(STEPS[b[0] - a[0], b[1] - a[1]] for a, b in networkx.utils.pairwise(path))
+            for path in networkx.all_simple_paths(graph, (1, 1), (size - 2, size - 2))
+        ]
+        assert sorted(problem.answer.split()) == sorted(paths)
+        assert len(paths) > 1
+        assert max(map(len, paths)) < mazes.longest_completion
+    with pytest.raises(InputError, match="takes up to"):
+        load_problems(f"maze:{size},loops=9")

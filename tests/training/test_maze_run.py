@@ -8,14 +8,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fgrpo
 from fgrpo.tasks.sources import load_problems
 
-MAZES = list({p.prompt: p for p in load_problems("maze:7@test").problems[:40]}.values())  # small ones repeat
+MAZES = list(
+    {p.prompt: p for p in load_problems("maze:7,loops=1@test").problems[:40]}.values()
+)  # small ones repeat
 
 
 @pytest.fixture(scope="module")
 def warmed(tmp_path_factory):
     out = tmp_path_factory.mktemp("maze") / "run"
     return fgrpo.train(
-        model="maze:small", data="maze:7", out=out, sft_steps=80, sft_batch_size=16, steps=0, eval_limit=40
+        model="maze:small",
+        data="maze:7,loops=1",
+        out=out,
+        sft_steps=80,
+        sft_batch_size=16,
+        steps=0,
+        eval_limit=40,
     )
 
 
@@ -25,13 +33,15 @@ def test_exact_pass_at_k_follows_from_the_saved_model(warmed):
         AutoModelForCausalLM.from_pretrained(warmed.model),
         AutoTokenizer.from_pretrained(warmed.model),
     )
-    chances = [
-        tiny.naive_logprobs(model, tokenizer.encode(p.prompt), tokenizer.encode(p.answer + "<stop>"))
-        .sum()
-        .exp()
-        .item()
-        for p in MAZES
-    ]
+
+    def chance(prompt, path):
+        return (
+            tiny.naive_logprobs(model, tokenizer.encode(prompt), tokenizer.encode(path + "<stop>"))
+            .sum()
+            .exp()
+        )
+
+    chances = [sum(chance(p.prompt, path).item() for path in p.answer.split()) for p in MAZES]
     for k in (1, 8, 256):
         expected = sum(1 - (1 - chance) ** k for chance in chances) / len(MAZES)
         assert warmed.evals[0]["pass_at_k"][str(k)] == pytest.approx(expected, rel=1e-4)

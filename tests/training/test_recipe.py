@@ -60,9 +60,23 @@ def test_a_missing_setting_names_its_flag():
         resolve_settings(None, {"model": "m", "out": "o"}, resume=False)
 
 
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/**/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "recipe",
+    sorted([*ROOT.glob("recipes/*.yaml"), *ROOT.glob("recipes/paper/*.yaml")]),
+    ids=lambda path: path.name,
+)
 def test_shipped_recipes_are_valid(recipe):
     assert resolve_settings(recipe, {}, resume=False).out == f"runs/{recipe.stem}"
+
+
+def test_a_shipped_recipe_is_found_from_any_folder_unless_a_file_has_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shipped = read_recipe(ROOT / "recipes/multiplication.yaml")
+    assert read_recipe(Path("multiplication")) == read_recipe(Path("recipes/multiplication.yaml")) == shipped
+    Path("maze.yaml").write_text("lr: 1")
+    assert read_recipe(Path("maze.yaml")) == {"lr": "1"}
+    with pytest.raises(InputError, match="Did you mean 'gsm8k'"):
+        read_recipe(Path("gsm8.yaml"))
 
 
 def test_the_maze_recipe_is_the_demos_focal_arm():

@@ -185,7 +185,7 @@ def test_synlogic_through_a_checkout(tmp_path, monkeypatch):
     ):
         verdicts = grade(asked, "<think>8</think>7", "8", synlogic_path=str(tmp_path))
         assert [verdict.correct for verdict in verdicts] == [True, False]
-    with pytest.raises(fgrpo.InputError, match="run model text as Python"):
+    with pytest.raises(fgrpo.InputError, match="--synlogic-path"):
         grade(asked, "7")
 
 

@@ -4,8 +4,7 @@ from itertools import compress
 from typing import Any
 
 from fgrpo.cli.flags import Switch, with_flags
-from fgrpo.cli.output import printable
-from fgrpo.errors import InputError
+from fgrpo.errors import InputError, printable
 from fgrpo.tasks.problem import ProblemSet
 from fgrpo.tasks.settings import ColumnSettings
 from fgrpo.tasks.sources import load_problems

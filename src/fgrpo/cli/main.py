@@ -1,5 +1,6 @@
 """The `fgrpo` command. Commands import the library when they run, so that `--help` answers at once."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -11,15 +12,18 @@ from fgrpo.cli.export import export
 from fgrpo.cli.inspect import inspect
 from fgrpo.cli.measure import evaluate, forgetting, report, score
 from fgrpo.cli.output import complain, show_logs
+from fgrpo.cli.sweep import sweep
 from fgrpo.cli.theory import plan, simulate
 from fgrpo.cli.train import train
-from fgrpo.errors import FgrpoError, InputError
+from fgrpo.errors import FgrpoError, InputError, needing_memory
+from fgrpo.stopping import Terminated, stoppable
 
 app = App(
     name="fgrpo",
     help="Reinforcement learning with verifiable rewards that keeps rare solutions.",
     help_format="plaintext",
     result_action="return_none",
+    suppress_keyboard_interrupt=False,
 )
 COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo,
@@ -28,6 +32,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "score": score,
     "forgetting": forgetting,
     "report": report,
+    "sweep": sweep,
     "plan": plan,
     "simulate": simulate,
     "inspect": inspect,
@@ -39,8 +44,11 @@ for order, (name, command) in enumerate(COMMANDS.items()):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     show_logs()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every character
     try:
-        app(arguments, exit_on_error=False, print_error=False)
+        with stoppable(), needing_memory("working", "Use less data, or a machine with more memory."):
+            app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `fgrpo inspect --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,6 +58,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except FgrpoError as error:
         complain(str(error))
         sys.exit(1)
-    except KeyboardInterrupt:
-        complain("interrupted. The same command continues an evaluation, and with --resume a run.")
-        sys.exit(130)
+    except KeyboardInterrupt as stop:
+        complain("interrupted. The same command continues an evaluation or a sweep, and with --resume a run.")
+        sys.exit(143 if isinstance(stop, Terminated) else 130)
+    except RuntimeError as error:
+        if "home directory" not in str(error):  # from pathlib
+            raise
+        complain("A path starts with ~NAME, and there is no such user. Did you mean ~/NAME?")
+        sys.exit(2)

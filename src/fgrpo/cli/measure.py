@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fgrpo.cli.flags import Switch, with_flags
-from fgrpo.cli.output import printable
-from fgrpo.errors import InputError
+from fgrpo.errors import InputError, printable
 from fgrpo.evaluation.settings import EVAL_ROOMS, FORGETTING_ROOMS, SCORE_ROOMS
 from fgrpo.team import launched
 
@@ -64,7 +63,8 @@ def report(*folders: Path, out: Path | None = None) -> None:
     """Print a table and write one HTML page, with each result paired against the first.
 
     Args:
-        folders: Runs, evaluations, results of `fgrpo forgetting`, the demo's folder, or TRL's output_dir.
+        folders: Runs, evaluations, results of `fgrpo forgetting`, the demo's folder, TRL's output_dir, or
+            one study.
         out: The page; unless set, report.html in a single folder, or comparison.html in the last of several.
     """
     if not folders:
@@ -81,8 +81,12 @@ def publish(folders: Sequence[Path], page: Path) -> str:
     """Write the page, and return its tables as text."""
     from fgrpo.report.contents import gather
     from fgrpo.report.page import write_page
+    from fgrpo.report.study import read_study
     from fgrpo.report.tables import as_text
 
+    if len(folders) == 1 and (study := read_study(folders[0])):
+        page.parent.mkdir(parents=True, exist_ok=True)
+        return printable(study.publish(page))
     contents = gather(folders)
     for warning in contents.warnings:
         log.warning("%s", warning)

@@ -1,15 +1,9 @@
 """Results go to stdout, all else to stderr. Text from files and models never acts on the terminal."""
 
 import logging
-import re
 
+from fgrpo.errors import printable
 from fgrpo.progress import console
-
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def complain(message: str) -> None:

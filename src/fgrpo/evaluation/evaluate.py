@@ -1,13 +1,25 @@
 """`fgrpo.evaluate`: one pool of samples a problem, graded and streamed to disk."""
 
 import hashlib
+import logging
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
-from fgrpo.disk import CONFIG, append_rows, claimed, cut, read_config, scan_rows, write_config, write_rows
+from fgrpo.disk import (
+    CONFIG,
+    append_rows,
+    claimed,
+    cut,
+    read_config,
+    read_rows,
+    scan_rows,
+    write_config,
+    write_rows,
+)
 from fgrpo.errors import InputError
 from fgrpo.evaluation import store
 from fgrpo.evaluation.settings import EvalSettings
@@ -21,11 +33,15 @@ from fgrpo.progress import progress
 from fgrpo.sampling.completion import attempt
 from fgrpo.sampling.settings import DEFAULT_NEW_TOKENS, EndpointSettings
 from fgrpo.settings import anchored
+from fgrpo.stopping import stoppable
+from fgrpo.tasks.manifest import difference, digest, trained_on
 from fgrpo.tasks.problem import Problem, distinct
 from fgrpo.tasks.sources import load_benchmarks
 from fgrpo.team import Team, joined
 from fgrpo.verifiers.custom import RewardFunction
 from fgrpo.verifiers.verifier import Verifier
+
+log = logging.getLogger(__name__)
 
 # What may change when an evaluation continues. The problems are compared by content, not by source.
 _FREE = {
@@ -36,6 +52,7 @@ _FREE = {
         "sampling_batch_size",
         "verifier_workers",
         "verifier_timeout",
+        "verifier_memory",
         "synlogic_path",
     ),
     *EndpointSettings.model_fields,
@@ -43,6 +60,7 @@ _FREE = {
 }
 
 
+@stoppable()
 def evaluate(**settings: Any) -> dict[str, Any]:
     """Sample and grade, as `fgrpo eval` does. An evaluation already in `out` is continued or extended.
 
@@ -69,10 +87,14 @@ def _lead(resolved: EvalSettings, team: Team, function: RewardFunction | None) -
         resolved = resolved.model_copy(update={"max_new_tokens": resolved.max_new_tokens or natural_length})
         config = {**resolved.model_dump(), "benchmarks": {name: _record(p) for name, p in benchmarks.items()}}
         config["weights"] = None if resolved.endpoint else weights_fingerprint(resolved.model)
+        config["extended_at"] = 0
         if (folder / CONFIG).exists() and next(scan_rows(folder / store.SAMPLES), None):
             stored = read_config(folder)
-            _check_same(resolved, config, stored)
+            _check_same(resolved, config, stored, benchmarks)
+            extended = config["samples"] > stored["samples"]
+            config["extended_at"] = None if extended else stored.get("extended_at", 0)
             config["samples"] = max(config["samples"], stored["samples"])
+        _report_overlap(resolved, benchmarks)
         team.from_leader(resolved)
         with Verifier(resolved, function) as verifier:
             _fill(folder, resolved, config, benchmarks, verifier, team)
@@ -112,7 +134,12 @@ def _record(problems: Sequence[Problem]) -> dict[str, Any]:
     }
 
 
-def _check_same(settings: EvalSettings, config: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
+def _check_same(
+    settings: EvalSettings,
+    config: Mapping[str, Any],
+    stored: Mapping[str, Any],
+    benchmarks: Mapping[str, Sequence[Problem]],
+) -> None:
     if "samples" not in stored:
         raise InputError(f"{settings.out} holds samples that were made elsewhere. Choose another out.")
     settings.check_unchanged(stored, _FREE, f"continue {settings.out}")
@@ -123,7 +150,25 @@ def _check_same(settings: EvalSettings, config: Mapping[str, Any], stored: Mappi
             f"Cannot continue {settings.out}: the weights in {settings.model} have changed since."
         )
     if config["benchmarks"] != stored["benchmarks"]:
-        raise InputError(f"Cannot continue {settings.out}: the problems are not those that it began with.")
+        rows = read_rows(Path(settings.out).expanduser() / store.PROBLEMS)
+        changes = difference(
+            [(f"{row['benchmark']}/{row['problem_id']}", (row["prompt"], row["answer"])) for row in rows],
+            [(f"{name}/{p.id}", (p.prompt, p.answer)) for name, found in benchmarks.items() for p in found],
+        )
+        raise InputError(
+            f"Cannot continue {settings.out}: the problems are not those that it began with: "
+            f"{changes or 'they are asked or graded by other rules'}."
+        )
+
+
+def _report_overlap(settings: EvalSettings, benchmarks: Mapping[str, Sequence[Problem]]) -> None:
+    keys = set() if settings.endpoint else trained_on(settings.model)
+    for name, problems in benchmarks.items():
+        if shared := [problem.id for problem in problems if keys and digest(problem.key) in keys]:
+            log.warning(
+                "%s: %d of its %d prompts are in the model's training data (first: id %s).",
+                *(name, len(shared), len(problems), shared[0]),
+            )
 
 
 def _fill(
@@ -142,8 +187,14 @@ def _fill(
             "Name their column with --answer-column, or pass --verifier FILE.py:FUNCTION."
         )
     done, size = _stored_indices(folder / store.SAMPLES)
+    # The work is laid out as it was when this number of samples was first asked for.
+    config = {**config, "extended_at": size if config["extended_at"] is None else config["extended_at"]}
+    earlier, _ = _stored_indices(folder / store.SAMPLES, config["extended_at"])
     wanted = range(config["samples"])
-    orders = [Order(name, p, [i for i in wanted if i not in done[name, p.id]]) for name, p in listed]
+    orders = [
+        Order(name, p, [i for i in wanted if i not in earlier[name, p.id]], frozenset(done[name, p.id]))
+        for name, p in listed
+    ]
     ungradable = [failure_row(o, store.UNGRADABLE) for o, bad in zip(orders, unusable, strict=True) if bad]
     orders = [order for order, bad in zip(orders, unusable, strict=True) if order.indices and not bad]
 
@@ -156,7 +207,7 @@ def _fill(
     write_rows(folder / store.FAILURES, ungradable)
     cut(folder / store.SAMPLES, size)
     have = sum(map(len, done.values()))
-    with progress("samples", have, have + sum(len(order.indices) for order in orders)) as advance:
+    with progress("samples", have, have + sum(len(order.missing.indices) for order in orders)) as advance:
         for rows in chain([first], batches):
             append_rows(folder / store.FAILURES, rows.failures)
             append_rows(folder / store.SAMPLES, rows.samples)
@@ -164,11 +215,11 @@ def _fill(
                 advance((rows.samples or rows.failures)[-1]["benchmark"], rows.count)
 
 
-def _stored_indices(samples: Path) -> tuple[dict[tuple[str, str], set[int]], int]:
+def _stored_indices(samples: Path, end: float = math.inf) -> tuple[dict[tuple[str, str], set[int]], int]:
     """Each problem's samples so far, and where the last whole row ends."""
     done: dict[tuple[str, str], set[int]] = defaultdict(set)
     size = 0
-    for span, row in scan_rows(samples):
+    for span, row in takewhile(lambda found: found[0].stop <= end, scan_rows(samples)):
         done[row["benchmark"], row["problem_id"]].add(row["index"])
         size = span.stop
     return done, size

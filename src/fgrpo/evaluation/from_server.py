@@ -30,7 +30,7 @@ def deliveries(
     if settings.chat_template:
         raise InputError("chat_template cannot reach a server. Start the server with that template.")
     fields = request_fields(settings, settings.temperature, max_new_tokens, settings.thinking)
-    waiting = deque(orders)
+    waiting = deque(order.missing for order in orders if order.missing.indices)
     results: queue.SimpleQueue[tuple[Order, list[Completion] | Exception]] = queue.SimpleQueue()
     under_way = failures = 0
     watch = _Repeats(settings.temperature > 0)

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from fgrpo.disk import CONFIG, append_rows, claimed, cut, write_config, write_rows
+from fgrpo.disk import CONFIG, append_rows, claimed, cut, read_config, write_config, write_rows
 from fgrpo.errors import InputError
 from fgrpo.evaluation import store
 from fgrpo.evaluation.settings import ScoreSettings
@@ -17,6 +17,7 @@ from fgrpo.sampling.completion import Completion, attempt
 from fgrpo.settings import anchored
 from fgrpo.tasks.generations import Generation, read_generations
 from fgrpo.tasks.problem import Problem, pooled
+from fgrpo.tasks.settings import ColumnSettings
 from fgrpo.tasks.sources import load_benchmarks, source_name
 from fgrpo.verifiers.verdict import Verdict
 from fgrpo.verifiers.verifier import Verifier
@@ -32,7 +33,8 @@ def score(generations: Path, **values: Any) -> dict[str, Any]:
     settings = ScoreSettings.from_values(anchored(values, Path.cwd()))
     folder = Path(settings.out).expanduser()
     with claimed(folder, store.KIND):
-        if (folder / CONFIG).exists():
+        killed = (folder / CONFIG).exists() and "generations" in read_config(folder)
+        if (folder / store.SUMMARY).exists() or ((folder / CONFIG).exists() and not killed):
             raise InputError(f"{folder} already holds an evaluation. Choose another out.")
         name, data = _data(settings) if settings.data else (source_name(generations.name), None)
         rows = read_generations(generations, settings, settings.completion_column, data)
@@ -55,6 +57,9 @@ def score(generations: Path, **values: Any) -> dict[str, Any]:
                     f"No row of {generations} can be graded: {next(iter(errors.values()))}. "
                     "Pass the problems as --data, or name the column of gold answers with --answer-column."
                 )
+            write_config(
+                folder, store.KIND, {"generations": str(generations.resolve()), **settings.model_dump()}
+            )
             cut(folder / store.SAMPLES, 0)
             try:
                 with progress("samples", 0, sum(len(row.completions) for row in rows)) as advance:
@@ -63,15 +68,15 @@ def score(generations: Path, **values: Any) -> dict[str, Any]:
                         advance(name, len(graded))
             except BaseException:
                 (folder / store.SAMPLES).unlink()  # half a grading would only block the folder
+                (folder / CONFIG).unlink()
                 raise
         write_rows(folder / store.PROBLEMS, [store.problem_row(name, p) for p in distinct.values()])
-        write_config(folder, store.KIND, {"generations": str(generations.resolve()), **settings.model_dump()})
         return conclude(folder)
 
 
 def _data(settings: ScoreSettings) -> tuple[str, Sequence[Problem]]:
     # The column flags describe the generations; the data is read by its own layout.
-    found = load_benchmarks(str(settings.data), split="test")
+    found = load_benchmarks(str(settings.data), ColumnSettings(encoding=settings.encoding), "test")
     if len(found) > 1:
         raise InputError(f"Score one benchmark at a time: {', '.join(found)}.")
     ((name, problems),) = found.items()

@@ -50,13 +50,13 @@ def failure_row(order: Order, error: str) -> dict[str, Any]:
     return {
         "benchmark": order.benchmark,
         "problem_id": order.problem.id,
-        "samples": len(order.indices),
+        "samples": len(order.missing.indices),
         "error": error,
     }
 
 
 def _deliveries(settings: EvalSettings, orders: Sequence[Order]) -> Iterator[list[Delivery]]:
-    if not orders:
+    if not any(order.missing.indices for order in orders):
         return iter(())
     # Imported here, so that sampling from a server never loads torch.
     if settings.endpoint:

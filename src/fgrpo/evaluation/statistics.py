@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betaincinv
+from scipy.special import betaincinv, stdtrit
 
 from fgrpo.evaluation.passk import pass_curves
 
@@ -94,6 +94,13 @@ def clustered_mean(clusters: Sequence[Sequence[float]]) -> tuple[float, list[flo
         return mean, None
     weights = np.random.default_rng(0).dirichlet(np.ones(len(clusters)), BOOTSTRAPS)
     return mean, np.quantile(weights @ sums / (weights @ sizes), TAILS).tolist()
+
+
+def over_seeds(values: Sequence[float]) -> tuple[float, float | None]:
+    """The mean, and half the width of Student's 95% interval, which one seed cannot give."""
+    count = len(values)
+    reach = stdtrit(count - 1, TAILS[1]) * np.std(values, ddof=1) / count**0.5 if count > 1 else None
+    return float(np.mean(values)), None if reach is None else float(reach)
 
 
 def crossover(difference: np.ndarray) -> int | None:

@@ -15,6 +15,11 @@ class Order:
     benchmark: str
     problem: Problem
     indices: list[int]
+    stored: frozenset[int] = frozenset()  # those of them that an interrupted evaluation already has
+
+    @property
+    def missing(self) -> "Order":
+        return Order(self.benchmark, self.problem, [i for i in self.indices if i not in self.stored])
 
     def parts(self, size: int) -> list["Order"]:
         starts = range(0, len(self.indices), size)

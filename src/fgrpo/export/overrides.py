@@ -17,7 +17,7 @@ CARRIED = {
     *("micro_batch_tokens", "lora_rank", "lora_alpha", "lora_targets", "algorithm", "gamma", "advantage"),
     *("surrogate", "ratio_min", "ratio_max", "aggregation", "kl_coef", "entropy_coef", "overlong_buffer"),
     *("overlong_penalty", "eval_data", "holdout", "eval_every", "eval_samples", "eval_limit", "save_every"),
-    *("keep_checkpoints", "log_to"),
+    *("keep_checkpoints", "log_to", "eval_at_start"),
     *(
         key
         for room in (OptimizerSettings, PromptSettings, ColumnSettings, VerifierSettings)
@@ -56,6 +56,10 @@ def check_expressible(settings: TrainSettings) -> None:
         (
             isinstance(settings.gamma, str),
             "gamma: verl tells an estimator no step, so it cannot follow a schedule.",
+        ),
+        (
+            settings.parts.advantage not in ("standardized", "centered"),
+            "advantage: the verl plug-in has only the standardized and the centered rule.",
         ),
         (settings.chat is False, "chat: verl always applies a chat template."),
         (settings.dtype == "float32", "dtype: verl samples and trains in bfloat16."),
@@ -114,7 +118,7 @@ def overrides(
         "trainer": {
             "total_training_steps": settings.steps,
             "total_epochs": settings.steps,  # so that the steps run out first
-            "val_before_train": validates,
+            "val_before_train": validates and settings.eval_at_start,
             "test_freq": (settings.eval_every or settings.steps) if validates else -1,
             "save_freq": settings.save_every or settings.steps,  # verl's only model is a checkpoint
             "max_actor_ckpt_to_keep": settings.keep_checkpoints,
@@ -174,7 +178,7 @@ def _model(settings: TrainSettings) -> dict[str, Any]:
 def _actor(settings: TrainSettings, prompt_tokens: int, new_tokens: int) -> dict[str, Any]:
     parts = settings.parts
     return {
-        "optim.lr": settings.lr,
+        "optim.lr": settings.peak_lr,
         "optim.lr_warmup_steps": settings.lr_warmup_steps,
         "optim.weight_decay": settings.weight_decay,
         "optim.clip_grad": settings.max_grad_norm,

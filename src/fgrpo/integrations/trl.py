@@ -19,7 +19,7 @@ from fgrpo.sampling.completion import Completion, attempt
 try:
     import trl
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("TRL is not installed. In a clone of fgrpo: pip install '.[trl]'") from error
+    raise ModuleNotFoundError("TRL is not installed: pip install 'trl>=1.0,<1.21'") from error
 
 __all__ = ["FGRPOConfig", "FGRPOTrainer", "VerifierReward"]
 

@@ -1,21 +1,25 @@
 """Algorithms as data: presets of independent parts, any of which a setting replaces."""
 
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from fgrpo.errors import suggestion
 from fgrpo.objective.schedule import Schedule
 from fgrpo.settings import Settings
+from fgrpo.usercode import IN_PYTHON, stored_name
 
 Advantage = Literal["standardized", "centered"]
+ADVANTAGES = ("standardized", "centered", "maxrl", "pass_at_k", "smoothed")
 Surrogate = Literal["clip", "cispo"]
 Aggregation = Literal["token_mean", "sequence_mean", "constant"]
 
 
 @dataclass(frozen=True)
 class Algorithm:
-    advantage: Advantage = "standardized"
+    advantage: str = "standardized"
     surrogate: Surrogate = "clip"
     ratio_min: float = 0.8
     ratio_max: float = 1.2
@@ -26,18 +30,26 @@ PRESETS = {
     "grpo": Algorithm(),
     "dapo": Algorithm(ratio_max=1.28),
     "cispo": Algorithm(surrogate="cispo", ratio_min=0.0, ratio_max=6.0),
+    # Other answers to the same problem.
+    "dr_grpo": Algorithm(advantage="centered", aggregation="constant"),
+    "maxrl": Algorithm(advantage="maxrl"),
+    "pass_at_k": Algorithm(advantage="pass_at_k"),
+    "differential_smoothing": Algorithm(advantage="smoothed"),
 }
+_FOCAL = ("grpo", "dapo", "cispo")
 
 
 class ObjectiveSettings(Settings):
     """Objective"""
 
-    algorithm: Literal["grpo", "dapo", "cispo"] = "grpo"
+    algorithm: Literal["grpo", "dapo", "cispo", "dr_grpo", "maxrl", "pass_at_k", "differential_smoothing"] = (
+        "grpo"
+    )
     """The preset of advantage, surrogate, ratio bounds and aggregation."""
     gamma: float | str = 0.5
-    """Exponent of the focal weight; 0 is the plain algorithm. A schedule is STEP:VALUE,STEP:VALUE."""
-    advantage: Advantage | None = None
-    """Replaces the preset's advantage: divided by the group's standard deviation, or only centered."""
+    """Exponent of the focal weight, or STEP:VALUE,STEP:VALUE. 0 is none, and the default for a baseline."""
+    advantage: str | None = None
+    """Replaces the preset's rule: standardized, centered, maxrl, pass_at_k, smoothed or FILE.py:FUNCTION."""
     surrogate: Surrogate | None = None
     """Replaces the preset's token loss."""
     ratio_min: float | None = Field(None, ge=0, le=1)
@@ -56,6 +68,29 @@ class ObjectiveSettings(Settings):
     """The reward lost at the very end of the overlong buffer."""
     mask_truncated: bool = False
     """Leave completions that hit the token limit out of the loss."""
+    pass_k: int = Field(4, ge=1)
+    """The k of the pass_at_k rule, below group_size."""
+    smoothing_correct: float = Field(0.03, ge=0)
+    """Differential Smoothing: a correct rollout's advantage gains this times its NLL."""
+    smoothing_wrong: float = Field(0.01, ge=0)
+    """Differential Smoothing: a wrong rollout's advantage loses this times its NLL."""
+    smoothing_per_token: bool = False
+    """Differential Smoothing: take the NLL a token, which suits long completions, and not the sum."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _baselines_come_plain(cls, values: Any) -> Any:
+        own_rule = values.get("advantage") not in (None, "standardized", "centered")
+        return {"gamma": 0, **values} if own_rule or values.get("algorithm", "grpo") not in _FOCAL else values
+
+    @field_validator("advantage", mode="before")
+    @classmethod
+    def _known_rule(cls, value: Any) -> Any:
+        name = stored_name(value)
+        if isinstance(name, str) and not (name in ADVANTAGES or ".py:" in name or name.startswith(IN_PYTHON)):
+            hint = suggestion(name, ADVANTAGES)
+            raise ValueError(f"must be {', '.join(ADVANTAGES)} or FILE.py:FUNCTION{hint and '.'}{hint}")
+        return name
 
     @field_validator("gamma", mode="before")
     @classmethod
@@ -70,3 +105,8 @@ class ObjectiveSettings(Settings):
         """The preset with the user's replacements."""
         given = {part.name: getattr(self, part.name) for part in fields(Algorithm)}
         return replace(PRESETS[self.algorithm], **{k: v for k, v in given.items() if v is not None})
+
+
+def matched_rate(gamma: float) -> float:
+    """The focal weight's mean effect on the size of advantages, were success rates uniform."""
+    return 4 / math.sqrt(math.pi) * math.exp(math.lgamma(gamma + 1.5) - math.lgamma(gamma + 3))

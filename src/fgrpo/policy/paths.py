@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgrpo.errors import summarise
+from fgrpo.errors import needing_memory, summarise
 from fgrpo.policy import attention
 from fgrpo.policy.decoding import CachedDecoder, Decoder
 from fgrpo.policy.packing import Branches, Pack
@@ -23,6 +23,7 @@ _STEPS = 3
 
 
 @torch.no_grad()
+@needing_memory("trying the model out", "Lower max_new_tokens, or use a smaller model.")
 def choose_path(policy: Policy, longest: int, share: bool = True) -> str | None:
     """Set the policy up for rows of at most `longest` tokens. Returns why it cannot share prefixes, if so."""
     probe = _Probe(policy)

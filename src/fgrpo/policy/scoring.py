@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from fgrpo.errors import needing_memory
 from fgrpo.policy.head import through_head
 from fgrpo.policy.packing import Branches, Pack
 from fgrpo.policy.policy import Policy
@@ -117,6 +118,7 @@ def plain_forward(policy: Policy, rows: Sequence[Sequence[int]], logits: bool) -
 
 
 @torch.no_grad()
+@needing_memory("scoring", "Lower micro_batch_tokens.")
 def sequence_logprobs(
     policy: Policy, batch: Sequence[Branches], budget: int | None, temperature: float = 1.0
 ) -> np.ndarray:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -11,13 +12,17 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file, logging
 
-from fgrpo.errors import InputError, summarise
+from fgrpo.errors import InputError, needing_memory, summarise
+from fgrpo.hub import advice
 from fgrpo.policy.policy import Policy
 from fgrpo.policy.settings import PolicySettings, RuntimeSettings
 from fgrpo.policy.source import model_source
 from fgrpo.team import launched
 
+_LOADING = "loading the model", "Use a smaller one, or dtype bfloat16; in training, with lora_rank."
 
+
+@needing_memory(*_LOADING)
 def load_policy(
     runtime: RuntimeSettings, source: str, training: PolicySettings | None = None, seed: int = 0
 ) -> Policy:
@@ -32,14 +37,14 @@ def load_policy(
         base = _adapter_base(source)
         # Frozen weights need no float32 master copy.
         stored = dtype if base or training is None or training.lora_rank else torch.float32
-        with _without_bars() if Path(base or source).is_dir() else nullcontext():  # a download keeps its bar
+        # A download keeps its bar.
+        with needing_memory(*_LOADING), _without_bars() if Path(base or source).is_dir() else nullcontext():
             model = AutoModelForCausalLM.from_pretrained(base or source, dtype=stored, **remote)
         has_tokenizer = not base or (Path(source) / "tokenizer_config.json").exists()
         tokenizer = AutoTokenizer.from_pretrained(source if has_tokenizer else base, **remote)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, UnpicklingError, SafetensorError) as error:
         raise InputError(
-            f"Cannot load {source!r} as a causal language model. Check the name or folder and the network; "
-            f"a gated model needs `hf auth login`.\n{summarise(error)}"
+            f"Cannot load {source!r} as a causal language model. {advice(error)}\n{summarise(error)}"
         ) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{source!r} has no tokenizer files. Save the tokenizer beside the model.")
@@ -76,7 +81,7 @@ def restore_weights(policy: Policy, folder: Path) -> None:
     else:
         # Through `from_pretrained`, because the names in the file need not be those in the model.
         with _without_bars():
-            saved = type(policy.model).from_pretrained(folder, dtype=torch.float32)
+            saved = type(policy.model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
         policy.model.load_state_dict(saved.state_dict())
 
 

@@ -61,6 +61,11 @@ def gather(folders: Sequence[Path]) -> Contents:
     contents = Contents()
     histories = {folder: find_history(folder) for folder in folders}
     kinds = ["trl" if histories[folder] else read_config(folder)["kind"] for folder in folders]
+    if "study" in kinds:
+        raise InputError(
+            f"{folders[kinds.index('study')]} is a study, which is reported alone, once its sweep has ended. "
+            "Its runs/ARM/seed-N may be compared with anything."
+        )
     alone = sum(kind not in ("forgetting", "trl") for kind in kinds) == 1
     for label, folder, kind in zip(labels(folders), folders, kinds, strict=True):
         if history := histories[folder]:

@@ -28,28 +28,36 @@ def write_page(contents: Contents, path: Path) -> None:
     names = dict.fromkeys([*contents.evaluations, *contents.runs])
     # Grey marks a base, and there is none in a report on one thing.
     colours = {name: figures.colour(number + (len(names) == 1) * 2) for number, name in enumerate(names)}
-    templates = Environment(
+    page = (
+        templates()
+        .get_template("page.html.jinja")
+        .render(
+            contents=contents,
+            trained={label: run for label, run in contents.runs.items() if run.metrics},
+            colours=colours,
+            tables=tables,
+            figures=figures,
+            problem=_problem,
+            example=_example,
+            settings=_settings(contents.evaluations),
+            shown=SHOWN,
+            exact_reach=EXACT_REACH,
+            subsamples=SUBSAMPLES,
+        )
+    )
+    write_text(path, page)
+
+
+def templates() -> Environment:
+    found = Environment(
         loader=PackageLoader("fgrpo.report", "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["image"] = _image
-    page = templates.get_template("page.html.jinja").render(
-        contents=contents,
-        trained={label: run for label, run in contents.runs.items() if run.metrics},
-        colours=colours,
-        tables=tables,
-        figures=figures,
-        problem=_problem,
-        example=_example,
-        settings=_settings(contents.evaluations),
-        shown=SHOWN,
-        exact_reach=EXACT_REACH,
-        subsamples=SUBSAMPLES,
-    )
-    write_text(path, page)
+    found.filters["image"] = _image
+    return found
 
 
 def _image(figure: Figure) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from fgrpo.errors import FgrpoError
+from fgrpo.errors import FgrpoError, needing_memory
 from fgrpo.policy.decoding import Decoder, new_decoder
 from fgrpo.policy.linears import prepacked, standing_in
 from fgrpo.policy.policy import Policy
@@ -44,6 +44,10 @@ class LocalSampler:
 
     def stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, list[Completion]]]:
         """Each request's number and completions, as soon as the last of them ends."""
+        with needing_memory("sampling", "Lower sampling_batch_size or max_new_tokens."):
+            yield from self._stream(requests)
+
+    def _stream(self, requests: Sequence[Request]) -> Iterator[tuple[int, list[Completion]]]:
         waiting = (
             Rollout(number, place, (*request.stream, index))
             for number, request in enumerate(requests)

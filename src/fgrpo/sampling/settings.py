@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     EVALUATION = 2
     DATA_ORDER = 3
     WARM_UP = 4
+    DEMONSTRATIONS = 5
 
 
 class SamplingSettings(Settings):

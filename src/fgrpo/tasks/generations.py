@@ -5,13 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from fgrpo.errors import InputError, located
 from fgrpo.tasks.files import read_rows
-from fgrpo.tasks.layouts import Columns, Layout, Row, cell, recognise
+from fgrpo.tasks.layouts import Columns, Layout, Row, cell, known_names, recognise
 from fgrpo.tasks.problem import Problem
 from fgrpo.tasks.settings import ColumnSettings
 from fgrpo.tasks.sources import read_table
@@ -40,7 +41,8 @@ def read_generations(
 ) -> list[Generation]:
     if not path.is_file():
         raise InputError(f"There is no file {str(path)!r}.")
-    rows, columns = read_table(str(path), read_rows(path))
+    known = known_names(named, *_COMPLETIONS, *completion_columns)
+    rows, columns = read_table(str(path), read_rows(path, named.encoding, known))
     with located(str(path)):
         layout = recognise(columns, named)
         sources = [columns.find((), name) for name in completion_columns] or _usual_column(columns)
@@ -99,15 +101,30 @@ class _Join:
             return "a prompt inside a template", inside
         return "id, though the prompt differs", by_id
 
+    @cached_property
+    def _by_word(self) -> dict[str, list[str]]:
+        """Each prompt under its rarest word or pair of words, so that a text is searched for only a few."""
+        counts = Counter(term for key in self._by_key for term in _terms(key))
+        index: dict[str, list[str]] = {}
+        for key in self._by_key:
+            index.setdefault(min(_terms(key), key=counts.__getitem__), []).append(key)
+        return index
+
     def _last_inside(self, text: str) -> Problem | None:
         """The problem that is asked last, since examples come before the question."""
         ends = [
             (found.end(), len(key), key)
-            for key in self._by_key
+            for word in _terms(text)
+            for key in self._by_word.get(word, ())
             if key in text
             for found in re.finditer(rf"(?<!\w){re.escape(key)}(?!\w|[.,]\d)", text)
         ]
         return self._by_key[max(ends)[2]] if ends else None
+
+
+def _terms(text: str) -> set[str]:
+    words = re.findall(r"\w+", text)
+    return {"", *words, *map(" ".join, pairwise(words))}
 
 
 def _completions(row: Row, column: str | None, endings: str | None) -> list[tuple[str | None, bool]]:

@@ -7,11 +7,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 from fgrpo.errors import InputError, suggestion
 from fgrpo.latex import last_box
-from fgrpo.tasks.files import WrittenFloat
+from fgrpo.tasks import limits
+from fgrpo.tasks.json_rows import WrittenFloat
 from fgrpo.tasks.problem import Messages, Problem
 from fgrpo.tasks.settings import ColumnSettings
 
@@ -52,9 +54,11 @@ class Layout:
         name = _written(cell(row, self.id)) or str(index)
         prompt = _prompt(cell(row, self.prompt), self.prompt) if self.prompt else ""
         options = [_written(cell(row, column)) for column in self.options]
+        _check_length("prompt", [prompt] if isinstance(prompt, str) else [m["content"] for m in prompt])
         if any(options):
             return Problem(name, *_multiple_choice(str(prompt), options), row, "choice")
         value = cell(row, self.answer)
+        _check_length("answer", [_written(value)])
         answer = _gold(value) or None
         verifier = _verifier(row) or ("math" if answer else None)
         if verifier not in ("math", "choice"):
@@ -66,18 +70,29 @@ class Columns:
     """The names in any row, matched in any letter case."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
-        self._names = {name.strip().lower(): name for name in _columns(rows)}
+        self._rows = rows
+        self._spellings: dict[str, list[str]] = {}
+        for name in _columns(rows):
+            self._spellings.setdefault(name.strip().lower(), []).append(name)
+        self._names = {key: names[0] for key, names in self._spellings.items()}
 
     def __str__(self) -> str:
-        return f"the columns ({', '.join(map(repr, self._names.values()))})"
+        names = [f"{name!r:.60}" for name in islice(self._names.values(), 41)]
+        return f"the columns ({', '.join(names if len(names) <= 40 else [*names[:40], '...'])})"
 
     def find(self, usual: Sequence[str], given: str | None = None) -> str | None:
         """The column that the user named, or else the first usual one."""
-        if given is None:
-            return next((self._names[name] for name in usual if name in self._names), None)
-        if given.strip().lower() not in self._names:
+        if given is not None and given.strip().lower() not in self._names:
             raise InputError(f"{given!r} is not among {self}.{suggestion(given, self._names.values())}")
-        return self._names[given.strip().lower()]
+        key = next((name for name in usual if name in self._names), None) if given is None else given
+        names = self._spellings.get((key or "").strip().lower(), []) if key is not None else []
+        if given in names:
+            return given
+        if len(names) > 1 and any(len(set(names).intersection(row)) > 1 for row in self._rows):
+            raise InputError(
+                f"it has both {names[0]!r} and {names[1]!r}. Name one exactly, with a column flag."
+            )
+        return names[0] if names else None
 
 
 def recognise(columns: Columns, named: ColumnSettings) -> Layout:
@@ -90,12 +105,24 @@ def recognise(columns: Columns, named: ColumnSettings) -> Layout:
     )
 
 
+def known_names(named: ColumnSettings, *others: str) -> set[str]:
+    given = filter(None, (named.prompt_column, named.answer_column, named.id_column, *others))
+    return {name.strip().lower() for name in (*_PROMPTS, *_ANSWERS, *_IDS, *_OPTIONS, *given)}
+
+
+def _check_length(part: str, texts: Sequence[str]) -> None:
+    if sum(map(len, texts)) > limits.FIELD_LENGTH:
+        raise InputError(f"the {part} is over {limits.FIELD_LENGTH:,} characters long, which is the limit.")
+
+
 def _verifier(row: Row) -> str | None:
     """Decided row by row, so that one file may mix benchmarks."""
-    if named := row.get("verifier"):
+    if named := cell(row, "verifier"):
         # A data file must not be able to run code, so FILE.py:FUNCTION is no choice here.
         if named not in _VERIFIERS:
-            raise InputError(f"its verifier is {named!r}, but a row may name only {', '.join(_VERIFIERS)}.")
+            raise InputError(
+                f"its verifier is {named!r:.60}, but a row may name only {', '.join(_VERIFIERS)}."
+            )
         return named
     if row.get("instruction_id_list"):
         return "ifeval"
@@ -119,18 +146,31 @@ def _stated_error(row: Row) -> float:
 
 def _columns(rows: Sequence[Row], prefix: str = "") -> list[str]:
     """The names in any row, with nested ones as `outer.inner`."""
-    names = []
-    for name in dict.fromkeys(name for row in rows for name in row):
-        nested = [row[name] for row in rows if isinstance(row.get(name), Mapping)]
-        names += [prefix + name, *_columns(nested, f"{prefix}{name}.")]
-    return names
+    nested: dict[str, list[Row]] = {}
+    for row in rows:
+        for name, value in row.items():
+            inner = nested.setdefault(name, [])
+            if isinstance(value, dict):
+                inner.append(value)
+    return [
+        found
+        for name, inner in nested.items()
+        for found in (prefix + name, *_columns(inner, f"{prefix}{name[:200]}."))
+    ]
 
 
 def cell(row: Any, column: str | None) -> Any:
+    """Rows of one file may spell a name in different letter cases."""
     if column is None or not isinstance(row, Mapping):
         return None
+    if column in row:
+        return row[column]
+    wanted = column.strip().lower()
+    for name in row:
+        if name.strip().lower() == wanted:
+            return row[name]
     outer, dot, inner = column.partition(".")
-    return row[column] if column in row else cell(row.get(outer), inner) if dot else None
+    return cell(cell(row, outer), inner) if dot else None
 
 
 def _prompt(value: Any, column: str) -> str | Messages:
@@ -152,12 +192,14 @@ def _gold(value: Any) -> str:
     if isinstance(value, str) and value.startswith('["'):
         try:
             value = json.loads(value)
-        except ValueError:
+        except (ValueError, RecursionError):
             return value
+        if limits.too_deep(value):
+            raise InputError(f"the answer is nested over {limits.NESTING} levels deep, which is the limit.")
     if isinstance(value, list):
         return ", ".join(map(_gold, value))
     text = _written(value)
-    if worked := _WORKED_GOLD.search(text):
+    if worked := _WORKED_GOLD.search(text, max(0, text.rfind("\n"))):
         return worked[1].strip()
     return (last_box(text) or text).strip()
 
@@ -165,6 +207,8 @@ def _gold(value: Any) -> str:
 def _written(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace").strip()
     if isinstance(value, WrittenFloat):
         return value.text
     if isinstance(value, str | int | float | Decimal):

@@ -1,7 +1,9 @@
-"""The paper's maze: a perfect maze by Prim's algorithm, whose one simple path is the only right answer."""
+"""The paper's maze, by Prim's algorithm, and the same with loops. Every simple path to the goal is right."""
 
 import random
+import re
 import zlib
+from collections.abc import Iterator
 from functools import partial
 
 from fgrpo.errors import InputError
@@ -11,36 +13,50 @@ WALL, OPEN, START, GOAL, ROW_END = "#.SG|"
 MOVES = {"U": (-1, 0), "D": (1, 0), "L": (0, -1), "R": (0, 1)}
 ALPHABET = "".join([*MOVES, WALL, OPEN, START, GOAL, ROW_END])
 COUNTS = {"train": 1_000_000, "test": 1_000}
+MOST_LOOPS = 8  # each loop at most doubles the number of paths
+
+Grid = list[list[str]]
 
 
-def maze_problems(size: str, split: str) -> ProblemSet:
-    if not size.isdecimal() or int(size) < 5 or int(size) % 2 == 0:
-        raise InputError(f"A maze's size is an odd number from 5 up, as in maze:11, not {size!r}.")
+def maze_problems(spec: str, split: str) -> ProblemSet:
+    """`spec` is SIZE or SIZE,loops=COUNT. A problem's answer lists its paths, with spaces between."""
+    found = re.fullmatch(r"(\d{1,2})(?:,loops=(\d{1,2}))?", spec)
+    if not found or (size := int(found[1])) < 5 or size % 2 == 0:
+        raise InputError(
+            f"A maze's size is an odd number from 5 to 99, as in maze:11 or maze:11,loops=3, not {spec!r}."
+        )
+    # Half of the spare walls stay, or there would be too few different mazes to split.
+    loops, most = int(found[2] or 0), min(MOST_LOOPS, (size // 2 - 1) ** 2 // 2)
+    if loops > most:
+        raise InputError(f"A maze of size {size} takes up to {most} loops, not {loops}.")
     if split not in COUNTS:
         raise InputError(f"A maze's split is train or test, not {split!r}.")
-    layout = f"generated {size}x{size} mazes, {split} split"
     return ProblemSet(
-        f"maze:{size}@{split}",
-        Generated(COUNTS[split], partial(_maze, int(size), split)),
-        layout,
-        longest_completion=2 * (int(size) // 2) ** 2
-        - 1,  # two moves to each further cell, and the stop token
-        test_source=f"maze:{size}@test",
+        f"maze:{spec}@{split}",
+        Generated(COUNTS[split], partial(_maze, size, loops, split)),
+        f"generated {size}x{size} mazes{f' with {loops} loops' if loops else ''}, {split} split",
+        longest_completion=2 * (size // 2) ** 2 - 1,  # two moves to each further cell, and the stop token
+        test_source=f"maze:{spec}@test",
     )
 
 
-def _maze(size: int, split: str, index: int) -> Problem:
+def _maze(size: int, loops: int, split: str, index: int) -> Problem:
     name = f"{split}-{index}"
     rng = random.Random(f"{size}/{name}")
     while True:
         grid, path = _carve(size, rng)
+        _breach(grid, loops, rng)
+        text = "".join("".join(line) + ROW_END for line in grid)
         # The grid itself decides its split, so a small maze drawn twice cannot leak.
-        if (zlib.crc32(grid.encode()) % 5 == 0) == (split == "test"):
-            return Problem(name, grid, path, verifier="maze")
+        if (zlib.crc32(text.encode()) % 5 == 0) != (split == "test"):
+            continue
+        paths = sorted(_paths(grid), key=lambda moves: (len(moves), moves)) if loops else [path]
+        if len(paths) > 1 or not loops:
+            return Problem(name, text, " ".join(paths), verifier="maze")
 
 
-def _carve(size: int, rng: random.Random) -> tuple[str, str]:
-    """The grid as text, and the moves from the top left cell to the bottom right one."""
+def _carve(size: int, rng: random.Random) -> tuple[Grid, str]:
+    """A perfect maze, and the moves from the top left cell to the bottom right one."""
     grid = [[WALL] * size for _ in range(size)]
     paths: dict[tuple[int, int], str] = {}
     frontier = [((1, 1), (1, 1), "")]  # a cell, the wall before it, and the moves that lead there
@@ -56,4 +72,26 @@ def _carve(size: int, rng: random.Random) -> tuple[str, str]:
             if 0 < cell[0] < size and 0 < cell[1] < size and cell not in paths:
                 frontier.append((cell, (row + down, column + right), path + 2 * move))
     grid[1][1], grid[-2][-2] = START, GOAL
-    return "".join("".join(line) + ROW_END for line in grid), paths[size - 2, size - 2]
+    return grid, paths[size - 2, size - 2]
+
+
+def _breach(grid: Grid, count: int, rng: random.Random) -> None:
+    """Open walls between cells, each of which closes a loop."""
+    inner = range(1, len(grid) - 1) if count else ()
+    walls = [(r, c) for r in inner for c in inner if (r + c) % 2 and grid[r][c] == WALL]
+    for _ in range(count):
+        row, column = walls.pop(int(rng.random() * len(walls)))
+        grid[row][column] = OPEN
+
+
+def _paths(grid: Grid) -> Iterator[str]:
+    walks = [((1, 1), frozenset([(1, 1)]), "")]
+    while walks:
+        (row, column), seen, moves = walks.pop()
+        if grid[row][column] == GOAL:
+            yield moves
+            continue
+        for move, (down, right) in MOVES.items():
+            cell = row + 2 * down, column + 2 * right
+            if grid[row + down][column + right] != WALL and cell not in seen:
+                walks.append((cell, seen | {cell}, moves + 2 * move))

@@ -2,6 +2,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
+from unicodedata import normalize
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ class Problem:
     def key(self) -> str:
         """Equal for problems that ask the same thing."""
         parts = [self.prompt] if isinstance(self.prompt, str) else [m["content"] for m in self.prompt]
-        return " ".join(" ".join(parts).split())
+        return normalize("NFC", " ".join(" ".join(parts).split()))
 
 
 @dataclass(frozen=True)

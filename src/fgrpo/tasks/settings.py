@@ -1,4 +1,7 @@
+from pydantic import field_validator
+
 from fgrpo.settings import Settings
+from fgrpo.text import known_encoding
 
 
 class ColumnSettings(Settings):
@@ -10,3 +13,10 @@ class ColumnSettings(Settings):
     """The column with the gold answer."""
     id_column: str | None = None
     """The column that identifies a problem."""
+    encoding: str | None = None
+    """The code page, such as cp1252, of data files that are not in UTF-8, UTF-16 or UTF-32."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        return name if name is None else known_encoding(name)

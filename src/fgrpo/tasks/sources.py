@@ -2,18 +2,20 @@
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from fgrpo.errors import InputError, located, summarise
+from fgrpo.hub import advice
+from fgrpo.tasks import limits
+from fgrpo.tasks.audit import findings
 from fgrpo.tasks.benchmarks import BENCHMARKS, SUITES
-from fgrpo.tasks.files import Rows, is_data_file, read_rows
+from fgrpo.tasks.files import Rows, is_data_file, is_table, read_rows
 from fgrpo.tasks.gym import gym_problems
-from fgrpo.tasks.layouts import Columns, Row, recognise
+from fgrpo.tasks.layouts import Columns, Row, known_names, recognise
 from fgrpo.tasks.maze import maze_problems
-from fgrpo.tasks.problem import Problem, ProblemSet
+from fgrpo.tasks.problem import ProblemSet
 from fgrpo.tasks.settings import ColumnSettings
 
 log = logging.getLogger(__name__)
@@ -83,7 +85,7 @@ def _benchmark(name: str, source: str, columns: ColumnSettings) -> ProblemSet:
 def _load(source: str, columns: ColumnSettings, split: str = "train") -> ProblemSet:
     path = Path(source).expanduser()
     if path.is_file():
-        return _from_rows(source, read_rows(path), columns)
+        return _from_rows(source, read_rows(path, columns.encoding, known_names(columns)), columns)
     named = _NAMED.fullmatch(source)
     if named is None or is_data_file(source):
         raise InputError(f"There is no file {source!r}.")
@@ -105,9 +107,8 @@ def _dataset_rows(name: str, config: str | None, split: str | None) -> Rows:
             dataset = datasets.load_dataset(name, config, split=split)
     except Exception as error:  # the hub client and every format's builder have errors of their own
         raise InputError(
-            f"{name!r} is no file, and loading it as a dataset (NAME[:CONFIG][@SPLIT]) failed. Check "
-            "the name "
-            f"and the network; a gated dataset needs `hf auth login`.\n{summarise(error)}"
+            f"{name!r} is no file, and loading it as a dataset (NAME[:CONFIG][@SPLIT]) failed. "
+            f"{advice(error)}\n{summarise(error)}"
         ) from None
     if isinstance(dataset, Mapping):
         if "train" not in dataset and len(dataset) > 1:
@@ -117,12 +118,17 @@ def _dataset_rows(name: str, config: str | None, split: str | None) -> Rows:
 
 
 def read_table(source: str, found: Rows) -> tuple[list[tuple[str, Row]], Columns]:
-    rows = list(found)
+    rows = []
+    for place, row in found:
+        if not isinstance(row, Mapping) or not row:
+            raise InputError(f"{source}, {place}: a problem must be an object with named fields.")
+        rows.append((place, row))
+        if len(rows) > limits.ROWS:
+            raise InputError(
+                f"{source} has over {limits.ROWS:,} rows, which is the limit. Take a part of it."
+            )
     if not rows:
         raise InputError(f"{source} holds no problems.")
-    for place, row in rows:
-        if not isinstance(row, Mapping):
-            raise InputError(f"{source}, {place}: a problem must be an object with named fields.")
     return rows, Columns([row for _, row in rows])
 
 
@@ -137,7 +143,7 @@ def _from_rows(source: str, found: Rows, named: ColumnSettings) -> ProblemSet:
         with located(f"{source}, {place}"):
             problems.append(layout.read(row, index))
 
-    notes = _notes(problems)
+    notes = findings(problems, is_table(source))
     names: dict[str, dict[str, str]] = {}  # for each id, a name for each prompt that has it
     for index, problem in enumerate(problems):
         known = names.setdefault(problem.id, {})
@@ -147,14 +153,3 @@ def _from_rows(source: str, found: Rows, named: ColumnSettings) -> ProblemSet:
     if shared := [name for name, known in names.items() if len(known) > 1]:
         notes.append(f"different problems share an id, so later ones are renamed, as {shared[0]}#2")
     return ProblemSet(source, problems, layout.describe(), notes=tuple(notes))
-
-
-def _notes(problems: Sequence[Problem]) -> list[str]:
-    notes = []
-    prompts = Counter(problem.key for problem in problems)
-    if len(prompts) < len(problems):
-        notes.append(f"its {len(problems)} rows hold only {len(prompts)} distinct prompts")
-    unanswered = [problem.id for problem in problems if problem.verifier is None]
-    if 0 < len(unanswered) < len(problems):
-        notes.append(f"no answer in {len(unanswered)} of {len(problems)} rows (first: id {unanswered[0]})")
-    return notes

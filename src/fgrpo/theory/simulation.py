@@ -1,6 +1,7 @@
 """`fgrpo simulate`: a grid of categorical runs, each stored as it ends."""
 
 import json
+import os
 from concurrent.futures import as_completed
 from itertools import product
 from pathlib import Path
@@ -22,6 +23,7 @@ from fgrpo.disk import (
     write_text,
 )
 from fgrpo.progress import progress
+from fgrpo.stopping import follow
 from fgrpo.theory.categorical import trajectory
 from fgrpo.theory.settings import Grid, SimulationSettings
 
@@ -44,7 +46,9 @@ def simulate(settings: SimulationSettings) -> tuple[list[Row], list[Row]]:
         write_rows(folder / TRAJECTORIES, runs.values())  # without a line that was cut off
         missing = [key for key in reversed(grid) if key not in runs]  # the slowest first
         pool = ProcessPoolExecutor(
-            max(1, min(len(missing), settings.workers or cpu_count())), initializer=_start
+            max(1, min(len(missing), settings.workers or cpu_count())),
+            initializer=_start,
+            initargs=(os.getpid(),),
         )
         try:
             with progress("runs", len(grid) - len(missing), len(grid)) as advance:
@@ -74,6 +78,7 @@ def _key(row: Row) -> tuple[Any, ...]:
     return row["group_size"], row["gamma"], row["seed"]
 
 
-def _start() -> None:
+def _start(parent: int) -> None:
+    follow(parent)
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Adam's moments decay into them, and some CPUs then crawl

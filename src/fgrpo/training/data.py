@@ -2,22 +2,26 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 
 from fgrpo.errors import InputError
 from fgrpo.policy.prompts import Renderer
 from fgrpo.sampling.completion import attempt
-from fgrpo.sampling.settings import DEFAULT_NEW_TOKENS
+from fgrpo.sampling.settings import DEFAULT_NEW_TOKENS, Purpose
+from fgrpo.tasks.manifest import difference, entries
 from fgrpo.tasks.problem import Problem, ProblemSet
 from fgrpo.tasks.sources import load_problems
 from fgrpo.training.settings import TrainSettings
 from fgrpo.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)
+
+_MOST_COMPARED = 10_000
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,16 @@ class Data:
     def each(self, change: Callable[[ProblemSet], ProblemSet]) -> "Data":
         return Data(change(self.train), change(self.held_out) if self.held_out else None)
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for problem in (problem for problems in self.sets for problem in problems.examined):
-            digest.update(ascii((problem.prompt, problem.answer)).encode())
-        return digest.hexdigest()
+    def manifest(self) -> list[dict[str, str]]:
+        held_out = entries("held-out", self.held_out.problems) if self.held_out else []
+        return entries("training", self.train.examined) + held_out
+
+
+def check_same(before: Sequence[Mapping[str, str]], after: Sequence[Mapping[str, str]], out: Path) -> None:
+    for part in ("training", "held-out"):
+        old, new = ([(r["id"], r["content"]) for r in rows if r["part"] == part] for rows in (before, after))
+        if changes := difference(old, new):
+            raise InputError(f"Cannot resume {out}: the {part} problems have changed: {changes}.")
 
 
 def load_data(settings: TrainSettings) -> Data:
@@ -55,12 +64,26 @@ def load_data(settings: TrainSettings) -> Data:
             held_out = load_problems(train.test_source)
     elif settings.holdout:
         train, held_out = _split(train, settings.holdout)
-    elif held_out and (shared := {p.key for p in train.problems} & {p.key for p in held_out.problems}):
-        log.warning("%d of the prompts in eval_data are in the training data too.", len(shared))
     if held_out:
         limit = settings.eval_limit or (settings.holdout if train.generated else None) or None
         held_out = replace(held_out, problems=held_out.problems[:limit], test_source=None)
+        _report_overlap(train, held_out, settings)
     return Data(train, held_out)
+
+
+def _report_overlap(train: ProblemSet, held_out: ProblemSet, settings: TrainSettings) -> None:
+    if train.generated and train.problems[0].verifier == "maze" and not settings.eval_data:
+        return  # the splits of a maze share nothing
+    met = train.problems
+    if train.generated:  # too many to make, so those that the run will draw
+        count = min(settings.steps * settings.prompts_per_step, _MOST_COMPARED)
+        met = draw(met, (settings.seed, Purpose.DATA_ORDER), 0, count)
+    keys = {problem.key for problem in met}
+    if shared := [problem.id for problem in held_out.problems if problem.key in keys]:
+        log.warning(
+            "%d of the %d held-out prompts are in the training data too (first: id %s).",
+            *(len(shared), len(held_out.problems), shared[0]),
+        )
 
 
 def answerable(problems: ProblemSet, verifier: Verifier) -> ProblemSet:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fgrpo.disk import FORMAT_VERSION
+from fgrpo.disk import FORMAT_VERSION, write_text
 from fgrpo.errors import InputError
 from fgrpo.training.run import train
 
@@ -30,5 +30,5 @@ def run_demo(out: Path, seed: int) -> dict[str, Any]:
         "seeds": [seed],
         "arms": {arm: {"pass_at_k": run.evals[-1]["pass_at_k"]} for arm, run in runs.items()},
     }
-    (out / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
+    write_text(out / "summary.json", json.dumps(summary, indent=2) + "\n")
     return summary

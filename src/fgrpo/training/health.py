@@ -10,7 +10,8 @@ from fgrpo.training.credit import Credited
 
 log = logging.getLogger(__name__)
 
-_FAILED_STEPS = 3  # in a row, with no verdict at all, before the run stops
+_FAILED_STEPS = 3  # in a row, before the run stops
+_FAILED_SHARE = 0.9  # of a step's rollouts
 
 
 class Health:
@@ -22,9 +23,13 @@ class Health:
 
     def observe(self, batch: Sequence[Credited], metrics: Mapping[str, Any]) -> None:
         failures = [v.failure for item in batch for v in item.group.verdicts if v.failure is not None]
-        self._failed_steps = self._failed_steps + 1 if len(failures) == metrics["rollouts"] else 0
+        self._failed_steps = (
+            self._failed_steps + 1 if len(failures) >= _FAILED_SHARE * metrics["rollouts"] else 0
+        )
         if self._failed_steps == _FAILED_STEPS:
-            raise InputError(f"The verifier failed on every rollout of {_FAILED_STEPS} steps: {failures[-1]}")
+            raise InputError(
+                f"The verifier failed on nearly every rollout of {_FAILED_STEPS} steps: {failures[-1]}"
+            )
         for failure in failures:
             self._once(
                 failure.partition(":")[0],

@@ -1,10 +1,9 @@
 """A run's own evaluations, stored in the format of `fgrpo eval` so that reports treat them alike."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from fgrpo.disk import replacing, write_config, write_rows
 from fgrpo.evaluation import store
@@ -49,11 +48,17 @@ def _store(
     sampler = roller.sampler
     rows = [store.problem_row(name, problem, conversation(problem, settings)) for problem in problems]
     if groups is None:
-        # One sequence of tokens is right, so its probability is the success rate.
+        # The right sequences of tokens are known, so their probabilities add up to the success rate.
         batch = solutions(roller, problems)
-        logprobs = sequence_logprobs(sampler.policy, batch, settings.micro_batch_tokens, sampler.temperature)
-        for row, (_, (tokens,)), success in zip(rows, batch, np.exp(logprobs).tolist(), strict=True):
-            row["success"] = success if len(tokens) <= sampler.max_new_tokens else 0.0
+        logprobs = iter(
+            sequence_logprobs(
+                sampler.policy, batch, settings.micro_batch_tokens, sampler.temperature
+            ).tolist()
+        )
+        for row, (_, paths) in zip(rows, batch, strict=True):
+            scored = [{"tokens": len(path), "logprob": next(logprobs)} for path in paths]
+            row["solutions"] = [path for path in scored if path["tokens"] <= sampler.max_new_tokens]
+            row["success"] = min(1.0, math.fsum(math.exp(path["logprob"]) for path in row["solutions"]))
     else:
         samples = (
             store.sample_row(name, group.problem, index, *sample)
@@ -78,12 +83,15 @@ def _store(
 
 
 def solutions(roller: Roller, problems: Sequence[Problem]) -> list[Branches]:
-    """Each prompt with its gold answer as the whole completion."""
+    """Each maze with every right completion."""
     tokenizer = roller.sampler.policy.tokenizer
     return [
         Branches(
             roller.render(problem).tokens,
-            [[*tokenizer.encode(problem.answer, add_special_tokens=False), tokenizer.eos_token_id]],
+            [
+                [*tokenizer.encode(path, add_special_tokens=False), tokenizer.eos_token_id]
+                for path in str(problem.answer).split()
+            ],
         )
         for problem in problems
     ]

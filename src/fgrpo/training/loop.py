@@ -8,16 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fgrpo.disk import append_rows
-from fgrpo.errors import InputError
+from fgrpo.disk import append_rows, flush, read_config
+from fgrpo.errors import FgrpoError, InputError, OutOfMemory, needing_memory
+from fgrpo.evaluation.solutions import retention
 from fgrpo.evaluation.trajectories import RareSet
+from fgrpo.objective.rules import Rule
 from fgrpo.progress import progress
 from fgrpo.sampling.groups import Group, Roller
 from fgrpo.sampling.settings import Purpose
-from fgrpo.training.checkpoint import Position, restore_checkpoint, save_checkpoint
+from fgrpo.stopping import uninterrupted
+from fgrpo.training.checkpoint import Checkpoints, Position
 from fgrpo.training.credit import credit
 from fgrpo.training.data import Data, draw
-from fgrpo.training.folder import RunFolder
+from fgrpo.training.folder import RunFolder, last_step, rewind
 from fgrpo.training.health import Health
 from fgrpo.training.heldout import evaluate_held_out
 from fgrpo.training.metrics import batch_metrics, rollout_rows
@@ -36,6 +39,7 @@ class Trainer:
     folder: RunFolder
     data: Data
     roller: Roller
+    rule: Rule
     rare: RareSet | None
 
     def __post_init__(self) -> None:
@@ -45,22 +49,19 @@ class Trainer:
         # Built first, because it takes the starting weights as the KL reference.
         self._learner = Learner(sampler.policy, self.settings, sampler.max_new_tokens, team)
         self._health = Health(self.settings.idle_steps)
-        fingerprint = self.data.fingerprint()
-        restored = restore_checkpoint(self.folder.checkpoints, sampler.policy, self._learner.optimizer)
+        self._checkpoints = Checkpoints(self.folder.checkpoints, sampler.policy, self._learner.optimizer)
+        with needing_memory("loading a checkpoint", "Resume on a machine with more."):
+            restored = self._checkpoints.restore(max(0, last_step(self.folder.metrics)))
         if restored is None and self.folder.model.exists() and self.folder.metrics.exists():
             raise InputError(
                 f"{self.folder.path} is finished and has no checkpoint to go on from. Start a new run "
                 "from its model."
             )
-        self._position = restored or Position(fingerprint)
+        self._position = self._saved = restored or Position()
+        self._updates = 0  # that the weights had had when they last belonged to `_position`
         if any(theirs != self._position for theirs in team.gather(self._position)):
             raise InputError(
-                "The processes found different data or checkpoints. Every node needs the same data, and to "
-                "resume, the same run folder."
-            )
-        if self._position.data_fingerprint != fingerprint:
-            raise InputError(
-                "Cannot resume: the training or held-out problems have changed since the run began."
+                "The processes found different checkpoints. To resume, they need one run folder."
             )
         if self._position.step > self.settings.steps:
             raise InputError(
@@ -68,22 +69,61 @@ class Trainer:
             )
 
     def run(self) -> None:
-        settings, position = self.settings, self._position
-        if position.step:
-            log.info("Resuming after step %d.", position.step)
+        if self._position.step:
+            log.info("Resuming after step %d.", self._position.step)
+        evaluated = self.roller.team.from_leader(self._leads and self._rewind())
+        try:
+            self._run(evaluated)
+        except (KeyboardInterrupt, InputError, OutOfMemory):
+            # The step under way is dropped, and the one before is saved, unless the weights have moved on.
+            if self._learner.optimizer.updates == self._updates:
+                try:
+                    if self._save():
+                        log.info("Saved after step %d.", self._position.step)
+                except (FgrpoError, OSError, MemoryError) as error:
+                    log.warning("Step %d could not be saved. %s", self._position.step, error)
+            raise
+
+    def _run(self, evaluated: bool) -> None:
+        settings = self.settings
         with self._recording() as record:
-            if position.step == 0:
+            if not evaluated and self._evaluation_due():
                 record({}, self._evaluate())
-            while position.step < settings.steps:
-                position.step += 1
+            while self._position.step < settings.steps:
                 metrics = self._step()
-                self._append(self.folder.metrics, [{"step": position.step, **metrics}])
-                record(metrics, self._evaluate() if self._due(settings.eval_every) else {})
-                if self._leads and settings.save_every and self._due(settings.save_every):
-                    policy, optimizer = self.roller.sampler.policy, self._learner.optimizer
-                    save_checkpoint(
-                        self.folder.checkpoints, position, policy, optimizer, settings.keep_checkpoints
-                    )
+                record(metrics, self._evaluate() if self._evaluation_due() else {})
+                if settings.save_every and self._due(settings.save_every):
+                    self._save()
+
+    def _save(self) -> bool:
+        if not self._leads or self._saved == self._position:
+            return False
+        with uninterrupted():
+            flush(*self.folder.logs)
+            self._checkpoints.save(self._position, self.settings.keep_checkpoints)
+            self._saved = self._position
+        return True
+
+    def _rewind(self) -> bool:
+        """Take the folder back to where the run stands. Returns whether that step has its evaluation."""
+        folder, step = self.folder, self._position.step
+        self._checkpoints.set_aside_after(step)
+        for path in folder.logs:
+            rewind(path, step if folder.begun else -1)
+        wanted = [folder.evals] * bool(self.data.held_out) + [folder.forgetting] * bool(self.rare)
+        if all(last_step(path) == step for path in wanted) and self._holds_evaluation():
+            return True
+        if self._evaluation_due():
+            for path in wanted:
+                rewind(path, step - 1)
+        return False
+
+    def _holds_evaluation(self) -> bool:
+        """Only the last one must be there in full; any other is replaced before the run ends."""
+        step, stored = self._position.step, self.folder.last_evaluation
+        if step < self.settings.steps or not self.data.held_out:
+            return True
+        return stored.exists() and read_config(stored)["step"] == step
 
     @contextmanager
     def _recording(self) -> Iterator[Callable[[Mapping[str, Any], Mapping[str, float]], None]]:
@@ -92,7 +132,6 @@ class Trainer:
             yield lambda *_: None
             return
         folder, start = self.folder, self._position.step
-        folder.rewind(start or -1)
 
         def record(metrics: Mapping[str, Any], evaluation: Mapping[str, float]) -> None:
             if metrics:
@@ -111,9 +150,10 @@ class Trainer:
             append_rows(log, rows)
 
     def _step(self) -> dict[str, Any]:
-        settings, step = self.settings, self._position.step
+        settings, step = self.settings, self._position.step + 1
         began = time.perf_counter()
-        sampled = credit(self._sample(), settings, step, self.roller.sampler.max_new_tokens)
+        groups = self._sample(step)
+        sampled = credit(groups, settings, step, self.roller.sampler.max_new_tokens, self.rule)
         batch = sampled
         if settings.dynamic_sampling:
             batch = [item for item in sampled if item.group.mixed][: settings.prompts_per_step]
@@ -126,19 +166,23 @@ class Trainer:
         metrics = batch_metrics(sampled)
         self._append(self.folder.rollouts, rollout_rows(sampled, step, settings.log_groups))
         self._health.observe(sampled, metrics)
-        metrics |= self._learner.update(batch, step)
-        return {"seconds": time.perf_counter() - began, **metrics, "gamma": settings.gamma_at(step)}
+        with uninterrupted():
+            metrics |= self._learner.update(batch, step)
+            metrics = {"seconds": time.perf_counter() - began, **metrics, "gamma": settings.gamma_at(step)}
+            self._append(self.folder.metrics, [{"step": step, **metrics}])
+            self._position = Position(step, self._position.problems_drawn + len(groups))
+            self._updates = self._learner.optimizer.updates
+        return metrics
 
-    def _sample(self) -> list[Group]:
+    def _sample(self, step: int) -> list[Group]:
         """One batch; under dynamic sampling, more until they hold a batch's worth of mixed groups."""
-        settings, position, size = self.settings, self._position, self.settings.prompts_per_step
+        settings, size = self.settings, self.settings.prompts_per_step
         groups: list[Group] = []
         for _ in range(settings.dynamic_sampling_rounds if settings.dynamic_sampling else 1):
-            first = position.problems_drawn
-            position.problems_drawn += size
+            first = self._position.problems_drawn + len(groups)
             problems = draw(self.data.train.problems, (settings.seed, Purpose.DATA_ORDER), first, size)
             streams = [(settings.seed, Purpose.ROLLOUTS, first + index) for index in range(size)]
-            groups += self.roller.roll(problems, settings.group_size, streams, position.step)
+            groups += self.roller.roll(problems, settings.group_size, streams, step)
             if sum(group.mixed for group in groups) >= size:
                 break
         return groups
@@ -149,6 +193,8 @@ class Trainer:
         values = {}
         held_out, target = self.data.held_out, folder.latest_evaluation if step else folder.first_evaluation
         if held_out and (result := evaluate_held_out(self.roller, held_out, settings, step, target)):
+            if step and folder.first_evaluation.exists():
+                result |= retention(folder.first_evaluation, target)
             append_rows(folder.evals, [{"step": step, **result}])
             passes = result["pass_at_k"]
             shown = [k for k in passes if k in ("1", "8", "256", str(result["samples"]))]
@@ -160,6 +206,11 @@ class Trainer:
             log.info("Rare trajectories, step %d:  NLL rise %.3f", step, rise)
             values["eval/rare_nll_rise"] = rise
         return values
+
+    def _evaluation_due(self) -> bool:
+        if self._position.step == 0:
+            return self.settings.eval_at_start or self.settings.steps == 0
+        return self._due(self.settings.eval_every)
 
     def _due(self, every: int) -> bool:
         step = self._position.step

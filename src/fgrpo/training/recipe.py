@@ -10,18 +10,21 @@ from typing import Any, ClassVar
 import yaml
 
 from fgrpo.disk import FORMAT_VERSION, check_format, write_config
-from fgrpo.errors import InputError, summarise
+from fgrpo.errors import InputError, suggestion, summarise
 from fgrpo.settings import anchored
+from fgrpo.text import pieces
 from fgrpo.training.folder import KIND, RunFolder
 from fgrpo.training.settings import MonitorSettings, TrainSettings
-from fgrpo.verifiers.settings import IN_PYTHON
+from fgrpo.usercode import IN_PYTHON
 
 _RECORDS = ("format_version", "kind", "versions", "objective")  # in config.yaml, but not settings
+_LONGEST, _MOST_VALUES, _DEEPEST = 500_000, 50_000, 16
+_TOO_DEEP = f"it is nested over {_DEEPEST} levels deep, which is the limit"
 
 # What a resumed run may change, because the steps already taken would have been the same.
 _FREE = {
     *("out", "steps", "device", "micro_batch_tokens", "sampling_batch_size", "activation_checkpointing"),
-    *("share_prefix", "verifier_workers", "verifier_timeout"),
+    *("share_prefix", "verifier_workers", "verifier_timeout", "verifier_memory"),
     *set(MonitorSettings.model_fields) - {"eval_data", "holdout", "eval_limit", "rare_trajectories"},
 }
 
@@ -31,35 +34,58 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        # Counted as if every alias were written out, since a few lines of them can stand for billions.
+        level, count = [node], 0
+        for _ in range(_DEEPEST):
+            lists = [item.value for item in level if not isinstance(item, yaml.ScalarNode)]
+            if (count := count + sum(map(len, lists))) > _MOST_VALUES:
+                raise yaml.YAMLError(f"it holds over {_MOST_VALUES:,} values, which is the limit")
+            level = [part for items in lists for item in items for part in _parts(item)]
+        if level:
+            raise yaml.YAMLError(_TOO_DEEP)
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        keys = [key.value for key, _ in node.value]
-        for key in keys:
-            if keys.count(key) > 1:
-                raise yaml.YAMLError(f"{key!r} is set twice")
+        seen = set()
+        for key, _ in node.value:
+            if (name := _spelled(key.value)) in seen:
+                raise yaml.YAMLError(
+                    f"{key.value!r:.60} is set twice, again on line {key.start_mark.line + 1}"
+                )
+            seen.add(name)
         return super().construct_mapping(node, deep)
+
+
+def _parts(item: Any) -> tuple[yaml.Node, ...]:
+    return item if isinstance(item, tuple) else (item,)
+
+
+def _spelled(key: Any) -> str:
+    return str(key).strip().lower().replace("-", "_")
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~|null|Null|NULL|)$"), [*"~nN", ""])
 
 
 def resolve_settings(
-    recipe: str | PathLike[str] | None, overrides: Mapping[str, Any], resume: bool
+    recipe: str | PathLike[str] | None, overrides: Mapping[str, Any], resume: bool, inherit: bool = True
 ) -> TrainSettings:
-    """The overrides, over the recipe, over what a resumed run has stored."""
+    """The overrides, over the recipe, over what a resumed run has stored (if they `inherit`)."""
     values = {**(read_recipe(Path(recipe)) if recipe is not None else {}), **overrides}
-    function = callable(values.get("verifier"))
     values = anchored(values, Path.cwd())
     folder = RunFolder(values["out"]) if resume and isinstance(values.get("out"), str | PathLike) else None
     stored = read_recipe(folder.config) if folder and folder.config.exists() else {}
     if folder and not stored and not {"model", "data"} & set(values):
         raise InputError(f"There is no run in {folder.path} to resume.")
-    settings = TrainSettings.from_values(stored | values)
+    settings = TrainSettings.from_values(stored | values if inherit else values)
     if folder and stored and folder.begun:
         settings.check_unchanged(
             TrainSettings.from_values(stored).model_dump(), _FREE, f"resume {settings.out}"
         )
-    if (settings.verifier or "").startswith(IN_PYTHON) and not function:
-        raise InputError(f"The verifier was a {settings.verifier}. Pass it again, to fgrpo.train.")
+    for key in ("verifier", "advantage"):
+        if (name := getattr(settings, key) or "").startswith(IN_PYTHON) and not callable(values.get(key)):
+            raise InputError(f"The {key} was a {name}. Pass it again, to fgrpo.train.")
     return settings
 
 
@@ -68,21 +94,54 @@ def read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any
 
     A path in it that exists beside the recipe means that file.
     """
-    try:
-        values = yaml.load(path.read_bytes(), _Loader)
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read the recipe {path}. {summarise(error)}") from None
+    values = _parsed(path := path if extended_by else _found(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold settings, one `key: value` a line.")
     check_format(values.get("format_version", FORMAT_VERSION), path)
     inherited = {}
     if (base := values.pop("extends", None)) is not None:
-        if path.resolve() in extended_by:
-            raise InputError(f"{path} extends itself.")
+        if path.resolve() in extended_by or len(extended_by) == _DEEPEST:
+            raise InputError(f"{path} extends itself, or ends a chain of over {_DEEPEST} recipes.")
         inherited = read_recipe(path.parent / str(base), (*extended_by, path.resolve()))
-    return inherited | anchored(
-        {str(k).replace("-", "_"): v for k, v in values.items() if k not in _RECORDS}, path.parent
-    )
+    return inherited | as_settings({k: v for k, v in values.items() if k not in _RECORDS}, path.parent)
+
+
+def _found(path: Path) -> Path:
+    """The file; or, if there is none, the recipe of that name that comes with fgrpo."""
+    package = Path(__file__).parents[1]
+    shipped = next((p for p in (package / "recipes", package.parents[1] / "recipes") if p.is_dir()), package)
+    name = path.as_posix().removeprefix("recipes/").removesuffix(".yaml")
+    names = sorted(p.relative_to(shipped).with_suffix("").as_posix() for p in shipped.rglob("*.yaml"))
+    if (path := path.expanduser()).exists() and not path.is_dir():
+        return path
+    if name not in names or (path.suffix == ".yaml" and path.parts[0] != "recipes"):  # that meant a file here
+        raise InputError(
+            f"Cannot read the recipe {path}: there is no such file.{suggestion(name, names, 0.7)}"
+        )
+    return shipped / f"{name}.yaml"
+
+
+def _parsed(path: Path) -> Any:
+    text = ""
+    for piece in pieces(path):
+        if len(text := text + piece) > _LONGEST:
+            raise InputError(f"{path} is over {_LONGEST:,} characters long, which is a recipe's limit.")
+    try:
+        return yaml.load(text, _Loader)
+    except RecursionError:
+        raise InputError(f"Cannot read the recipe {path}: {_TOO_DEEP}.") from None
+    except (
+        yaml.YAMLError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+    ) as error:  # an explicit !!tag may fail in any way
+        raise InputError(f"Cannot read the recipe {path}. {summarise(error)}") from None
+
+
+def as_settings(written: Mapping[Any, Any], folder: Path) -> dict[str, Any]:
+    return anchored({_spelled(key): value for key, value in written.items()}, folder)
 
 
 def store_settings(folder: RunFolder, settings: TrainSettings) -> None:

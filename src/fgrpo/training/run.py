@@ -1,6 +1,7 @@
 """`fgrpo.train`: check everything that can be checked, set a run up, and leave a model."""
 
 import logging
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from os import PathLike
@@ -8,9 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from fgrpo.disk import claimed, read_rows, replacing
-from fgrpo.errors import InputError
+from fgrpo.disk import claimed, discard, flush, read_rows, replacing, write_rows
+from fgrpo.errors import InputError, needing_memory
 from fgrpo.evaluation.trajectories import RareSet
+from fgrpo.objective.rules import Rule
 from fgrpo.policy import maze_models
 from fgrpo.policy.paths import choose_path
 from fgrpo.policy.policy import Policy
@@ -18,9 +20,20 @@ from fgrpo.policy.prompts import Renderer
 from fgrpo.policy.storage import load_policy, save_merged, save_policy
 from fgrpo.sampling.groups import Roller
 from fgrpo.sampling.local import LocalSampler
+from fgrpo.stopping import stoppable, uninterrupted
+from fgrpo.tasks.manifest import digest
 from fgrpo.team import Team, joined
-from fgrpo.training.data import Data, answerable, completion_limit, load_data, longest_rollout, short_enough
-from fgrpo.training.folder import KIND, RunFolder
+from fgrpo.training.credit import choose_rule
+from fgrpo.training.data import (
+    Data,
+    answerable,
+    check_same,
+    completion_limit,
+    load_data,
+    longest_rollout,
+    short_enough,
+)
+from fgrpo.training.folder import KIND, STEP_MARK, RunFolder, last_step
 from fgrpo.training.loop import Trainer
 from fgrpo.training.recipe import resolve_settings, store_settings
 from fgrpo.training.settings import TrainSettings
@@ -41,19 +54,21 @@ class Run:
     evals: list[dict[str, Any]]
 
 
+@stoppable()
 def train(recipe: str | PathLike[str] | None = None, *, resume: bool = False, **settings: Any) -> Run:
     """Train a model, as `fgrpo train` does.
 
     Args:
         recipe: A YAML file of settings.
         resume: Continue the run in `out` from its newest checkpoint.
-        **settings: Any recipe key, overriding the recipe. `verifier` may also be a function.
+        **settings: Any recipe key, overriding the recipe. `verifier` and `advantage` may be functions.
 
     Returns:
         The run's folder (`out`), its model's folder (`model`), and the rows of its `metrics` and `evals`.
     """
-    function = settings["verifier"] if callable(settings.get("verifier")) else None
+    functions = {key: value for key, value in settings.items() if callable(value)}
     resolved = resolve_settings(recipe, settings, resume)
+    rule = choose_rule(resolved, functions.get("advantage"))
     check_installed(resolved.log_to)
     folder = RunFolder(resolved.out)
     with joined(resolved.device) as team, claimed(folder.path, KIND) if team.leads else nullcontext():
@@ -61,27 +76,60 @@ def train(recipe: str | PathLike[str] | None = None, *, resume: bool = False, **
             raise InputError(
                 f"{folder.path} already holds a run. Continue it with --resume, or choose another out."
             )
-        warmed = team.from_leader(folder.warmed.exists())
         data = load_data(resolved)
-        with Verifier(resolved, function) as verifier:
-            policy = _train(resolved, folder, data, verifier, team, warmed)
-        return team.from_leader(
-            _finish(folder, policy) if team.leads else Run(folder.path, folder.model, [], [])
-        )
+        manifest = _checked_manifest(data, folder, team)
+        if not team.from_leader(_complete(folder, resolved.steps)):
+
+            def store() -> None:
+                if team.leads:
+                    store_settings(folder, resolved)
+                    write_rows(folder.manifest, manifest)
+
+            with Verifier(resolved, functions.get("verifier")) as verifier:
+                policy = _train(resolved, folder, data, verifier, rule, team, store)
+            if team.leads:
+                _finish(folder, policy, resolved)
+        logs = [read_rows(log) if team.leads else [] for log in (folder.metrics, folder.evals)]
+        return team.from_leader(Run(folder.path, folder.model, *logs))
 
 
-def _finish(folder: RunFolder, policy: Policy) -> Run:
-    if policy.adapter:
-        with replacing(folder.adapter) as draft:
-            save_policy(policy, draft)
-    with replacing(folder.model) as draft:
-        (save_merged if policy.adapter else save_policy)(policy, draft)
-    return Run(folder.path, folder.model, read_rows(folder.metrics), read_rows(folder.evals))
+def _checked_manifest(data: Data, folder: RunFolder, team: Team) -> list[dict[str, str]]:
+    manifest = data.manifest()
+    if team.size > 1 and len(set(team.gather(digest(manifest)))) > 1:
+        raise InputError("The processes found different data. Every node needs the same.")
+    if team.leads and folder.begun and folder.manifest.exists():
+        check_same(read_rows(folder.manifest), manifest, folder.path)
+    return manifest
+
+
+def _complete(folder: RunFolder, steps: int) -> bool:
+    """A finished run is left alone, unless a checkpoint can mend the end of its log."""
+    torn = steps > 0 and last_step(folder.metrics) < steps and folder.checkpoints.exists()
+    return folder.finished(steps) and not torn
+
+
+def _finish(folder: RunFolder, policy: Policy, settings: TrainSettings) -> None:
+    with uninterrupted():
+        flush(*folder.logs)
+        if policy.adapter:
+            with replacing(folder.adapter) as draft:
+                save_policy(policy, draft)
+        with replacing(folder.model) as draft, needing_memory("saving the model", "Resume with more."):
+            (save_merged if policy.adapter else save_policy)(policy, draft)
+            (draft / STEP_MARK).write_text(str(settings.steps))
 
 
 def _train(
-    settings: TrainSettings, folder: RunFolder, data: Data, verifier: Verifier, team: Team, warmed: bool
+    settings: TrainSettings,
+    folder: RunFolder,
+    data: Data,
+    verifier: Verifier,
+    rule: Rule,
+    team: Team,
+    store: Callable[[], None],
 ) -> Policy:
+    """`store` writes the run down, which waits until nothing is left to refuse."""
+    warmed = team.from_leader(folder.warmed.exists())
     max_new_tokens = completion_limit(settings, data)
     if settings.sft_steps and not data.mazes:
         raise InputError("sft_steps needs the solved problems of a maze, such as --data maze:11.")
@@ -103,15 +151,14 @@ def _train(
     sampler = LocalSampler(policy, max_new_tokens, settings.temperature, settings.sampling_batch_size)
     roller = Roller(render, sampler, verifier, settings.data, team)
     if settings.sft_steps and not warmed:
+        store()
+        warm_up(roller, data.train.problems, settings, folder.warming)
         if team.leads:
-            store_settings(folder, settings)
-        warm_up(roller, data.train.problems, settings)
-        if team.leads:
-            with replacing(folder.warmed) as draft:
+            with uninterrupted(), replacing(folder.warmed) as draft:
                 save_policy(policy, draft)
-    trainer = Trainer(settings, folder, data, roller, rare)
-    if team.leads:
-        store_settings(folder, settings)
+            discard(folder.warming)
+    trainer = Trainer(settings, folder, data, roller, rule, rare)
+    store()
     trainer.run()
     return policy
 

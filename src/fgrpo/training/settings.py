@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.objective.settings import ObjectiveSettings, matched_rate
 from fgrpo.policy.settings import PolicySettings, PromptSettings, RuntimeSettings
 from fgrpo.sampling.settings import SamplingSettings
 from fgrpo.settings import Settings
@@ -42,12 +42,18 @@ class OptimizerSettings(Settings):
 
     lr: float = Field(1e-6, ge=0)
     """AdamW's learning rate. LoRA usually needs ten times that of full fine-tuning."""
+    lr_matching_gamma: float = Field(0.0, ge=0)
+    """A control: lower lr as much as the focal weight at this gamma shrinks advantages on average."""
     lr_warmup_steps: int = Field(0, ge=0)
     """Steps over which the learning rate rises to lr; it then stays there."""
     weight_decay: float = Field(0.01, ge=0)
     """AdamW's weight decay."""
     max_grad_norm: float = Field(1.0, gt=0)
     """The gradient is scaled down to this norm."""
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr * matched_rate(self.lr_matching_gamma) if self.lr_matching_gamma else self.lr
 
 
 class WarmUpSettings(Settings):
@@ -70,6 +76,8 @@ class MonitorSettings(Settings):
     """Take this many problems out of data to evaluate on, in place of eval_data."""
     eval_every: int = Field(50, ge=0)
     """Steps between evaluations, besides those before the first step and after the last; 0 for only those."""
+    eval_at_start: bool = True
+    """Evaluate before the first step too."""
     eval_samples: int = Field(8, ge=1)
     """Samples of each held-out problem, and so the largest k."""
     eval_limit: int | None = Field(None, ge=1)
@@ -77,7 +85,7 @@ class MonitorSettings(Settings):
     rare_trajectories: str | None = None
     """A folder from `fgrpo forgetting`, whose rare trajectories' NLL rise is measured at each evaluation."""
     save_every: int = Field(50, ge=0)
-    """Steps between checkpoints, besides one after the last step; 0 for none at all."""
+    """Steps between checkpoints, besides one after the last step; 0 for one only when interrupted."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the newest checkpoints stay."""
     log_groups: int = Field(1, ge=0)
@@ -133,6 +141,11 @@ class TrainSettings(
             raise ValueError(
                 "temperature must be above 0 in training, or a group's rollouts are all the same."
             )
+        rule = self.parts.advantage
+        if rule == "pass_at_k" and self.pass_k >= self.group_size:
+            raise ValueError(f"pass_k must be below group_size, which is {self.group_size}.")
+        if rule in ("maxrl", "pass_at_k") and self.overlong_buffer:
+            raise ValueError(f"overlong_buffer would do nothing: {rule} looks only at what is correct.")
         if self.holdout and self.eval_data:
             raise ValueError("Set holdout or eval_data, not both.")
         return self

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgrpo.errors import FgrpoError
+from fgrpo.errors import FgrpoError, needing_memory
 from fgrpo.objective.loss import Tokens, policy_loss, token_shares
 from fgrpo.policy.linears import accumulating
 from fgrpo.policy.packing import Branches
@@ -31,10 +31,12 @@ class Optimizer(torch.optim.AdamW):
         self._weights = list(policy.trainable().values())
         self._max_grad_norm = max_grad_norm
         self._team = team
+        self.updates = 0  # begun, so the weights are untouched for as long as it stands
         team.copy_leaders(weight.data for weight in self._weights)
         super().__init__(self._weights, lr=lr, weight_decay=weight_decay, fused=True)
 
-    def apply(self, lr: float) -> float:
+    @needing_memory("updating the weights", "Set lora_rank, or use a smaller model.")
+    def apply(self, lr: float, loss: float) -> float:
         """Take a step and clear the gradient. Returns its norm before clipping."""
         for weight in self._weights:
             # AdamW passes over a weight with no gradient; on a zero one, momentum and decay go on.
@@ -43,13 +45,15 @@ class Optimizer(torch.optim.AdamW):
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         self._team.add_up(gradients)  # each token already has its share of the whole mini-batch's loss
         norm = torch.nn.utils.get_total_norm(gradients)
-        if not norm.isfinite():
+        if not (norm.isfinite() and all(map(math.isfinite, self._team.gather(loss)))):
             raise FgrpoError(
-                "The gradient is not finite, so the run stops before it reaches the weights. Lower lr."
+                "The loss or its gradient is not finite, so the run stops before it reaches the weights. "
+                "Lower lr, or check the size of the rewards."
             )
         if norm > self._max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self._weights, self._max_grad_norm, norm)
         self.param_groups[0]["lr"] = lr
+        self.updates += 1
         self.step()
         # A GPU needs the room for sampling. On a CPU, fresh memory costs a page fault every 4 kB.
         self.zero_grad(set_to_none=norm.is_cuda)
@@ -82,6 +86,7 @@ class Learner:
             {n: w.detach().clone() for n, w in policy.trainable().items()} if settings.kl_coef else None
         )
 
+    @needing_memory("computing the gradient", "Lower micro_batch_tokens, or set activation_checkpointing.")
     def update(self, batch: Sequence[Credited], step: int) -> dict[str, float]:
         settings = self._settings
         # Mini-batches are formed before anything is skipped, so that skipping changes no update.
@@ -89,14 +94,14 @@ class Learner:
         mini_batches = [self._plan([batch[index] for index in cut]) for cut in cuts if len(cut)]
         self._score_fixed_policies(mini_batches)
 
-        lr = settings.lr * min(1, step / max(1, settings.lr_warmup_steps))
+        lr = settings.peak_lr * min(1, step / max(1, settings.lr_warmup_steps))
         sums: Counter[str] = Counter()
         norms: list[float] = []
         for passes in mini_batches:
             with accumulating(self._policy):
                 for prompt, alike in groupby(passes, lambda one: one.split_prompt):
                     sums.update(self._backward_all(list(alike), prompt))
-            norms.append(self.optimizer.apply(lr))
+            norms.append(self.optimizer.apply(lr, sums["loss"]))
         totals: Counter[str] = Counter()
         for theirs in self._team.gather(sums):
             totals.update(theirs)

@@ -3,15 +3,12 @@
 import asyncio
 import inspect
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from fgrpo.errors import InputError, suggestion, summarise
+from fgrpo.errors import InputError
 from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
 
 RewardFunction = Callable[..., Any]
@@ -56,25 +53,6 @@ class CustomGrader(Grader):
             return result
         with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread's event loop is taken
             return thread.submit(asyncio.run, result).result()
-
-
-def load_function(spec: str) -> RewardFunction:
-    """Run the file of `FILE.py:FUNCTION`, and return the function."""
-    file, _, name = spec.rpartition(":")
-    path = Path(file).expanduser().resolve()
-    found = spec_from_file_location(f"fgrpo_verifier_{path.stem}", path)
-    if not path.is_file() or found is None or found.loader is None:
-        raise InputError(f"There is no verifier file {file!r}.")
-    module = sys.modules[found.name] = module_from_spec(found)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # it may import its neighbours
-    try:
-        found.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"The verifier file {file} failed to load. {summarise(error)}") from error
-    if not callable(function := getattr(module, name, None)):
-        raise InputError(f"{file} has no function {name!r}.{suggestion(name, vars(module))}")
-    return function
 
 
 def _plain_arguments(attempt: Attempt) -> dict[str, Any]:

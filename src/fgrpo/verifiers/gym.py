@@ -1,14 +1,16 @@
-"""reasoning-gym's own scorers. Some of them evaluate the answer as Python or with sympy."""
+"""reasoning-gym's own scorers. Some evaluate the answer as Python, which `inert` holds to arithmetic."""
 
 import json
 import re
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from fgrpo.errors import InputError
 from fgrpo.latex import last_box
+from fgrpo.verifiers.inert import only_arithmetic
 from fgrpo.verifiers.math.extract import final_answer
 from fgrpo.verifiers.reply import after_thinking, last_tagged
 from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
@@ -21,15 +23,19 @@ class GymGrader(Grader):
     checks_problems = True
 
     def __init__(self) -> None:
-        if find_spec("reasoning_gym") is None:
+        if (found := find_spec("reasoning_gym")) is None:
             raise InputError("reasoning-gym is not installed: pip install reasoning-gym")
+        self._folder = Path(str(found.origin)).parent
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         given = [(attempt, _given(attempt)) for attempt in attempts]
-        return [
-            Verdict.binary(bool(text and _task(a).score_answer(text, dict(a.row)) >= 1), text and text[:200])
-            for a, text in given
-        ]
+        with only_arithmetic(self._folder):
+            return [
+                Verdict.binary(
+                    bool(text and _task(a).score_answer(text, dict(a.row)) >= 1), text and text[:200]
+                )
+                for a, text in given
+            ]
 
     def unreadable(self, attempt: Attempt) -> bool:
         return _task(attempt) is None

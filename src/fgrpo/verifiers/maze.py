@@ -4,13 +4,15 @@ from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
 
 
 class MazeGrader(Grader):
-    """Right is the one path, then the stop token."""
+    """Right is any of the paths that the answer lists, then the stop token."""
 
     whole_groups = True
     isolated = False
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         return [
-            Verdict.binary(a.finished and a.completion.strip() == a.answer, a.completion.strip())
+            Verdict.binary(
+                a.finished and a.completion.strip() in (a.answer or "").split(), a.completion.strip()
+            )
             for a in attempts
         ]

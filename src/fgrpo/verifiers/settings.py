@@ -3,8 +3,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from fgrpo.settings import Settings
-
-IN_PYTHON = "Python function: "
+from fgrpo.usercode import stored_name
 
 
 class VerifierSettings(Settings):
@@ -17,14 +16,15 @@ class VerifierSettings(Settings):
     tolerance: float | None = Field(None, ge=0, lt=1)
     """Relative error that the math verifier accepts in a number; unless set, the benchmark's, or none."""
     synlogic_path: str | None = None
-    """Your checkout of MiniMax-AI/SynLogic. Some of its verifiers run model text as Python."""
+    """Your checkout of MiniMax-AI/SynLogic. Its verifiers `eval` model text, which we hold to arithmetic."""
     verifier_timeout: float = Field(5.0, gt=0)
     """Seconds that the verifier may spend on a completion."""
+    verifier_memory: float = Field(2.0, ge=0)
+    """Gigabytes by which a verifier's process may grow once it has started, on Linux; 0 for no limit."""
     verifier_workers: int | None = Field(None, ge=0)
     """Verifier processes; unless set, one a core up to 8. With 0 it runs in this one, with no deadline."""
 
     @field_validator("verifier", mode="before")
     @classmethod
     def _name_a_function(cls, value: Any) -> Any:
-        """Settings are stored, so they hold only the function's name."""
-        return IN_PYTHON + getattr(value, "__name__", type(value).__name__) if callable(value) else value
+        return stored_name(value)

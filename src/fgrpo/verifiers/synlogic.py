@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from fgrpo.errors import InputError, summarise
+from fgrpo.verifiers.inert import only_arithmetic
 from fgrpo.verifiers.math.grader import MathGrader
 from fgrpo.verifiers.reply import after_thinking
 from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
@@ -20,12 +21,11 @@ class SynLogicGrader(Grader):
     checks_problems = True
 
     def __init__(self, checkout: str | None) -> None:
-        folder = Path(checkout or "").expanduser()
+        folder = self._folder = Path(checkout or "").expanduser().absolute()
         if not checkout or not (folder / "task2verifier.py").is_file():
             raise InputError(
                 "SynLogic problems need its verifiers: clone github.com/MiniMax-AI/SynLogic and pass "
-                "the folder as "
-                "--synlogic-path. Some of them run model text as Python, so use a machine where that is safe."
+                "the folder as --synlogic-path."
             )
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
@@ -54,7 +54,7 @@ class SynLogicGrader(Grader):
         game = _game(attempt)
         data = self._data.from_json_str(game) if game else self._data(str(attempt.prompt), attempt.answer)
         reply = after_thinking(attempt.completion, attempt.thinking)
-        with redirect_stdout(io.StringIO()):  # they print as they go
+        with only_arithmetic(self._folder), redirect_stdout(io.StringIO()):  # they print as they go
             return Verdict.binary(bool(reply) and self._verifiers[_task(attempt)]().verify(data, reply) == 1)
 
 

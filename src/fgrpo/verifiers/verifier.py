@@ -7,8 +7,9 @@ from functools import cache, partial
 from typing import Self
 
 from fgrpo.errors import InputError, suggestion
+from fgrpo.usercode import load_function
 from fgrpo.verifiers.choice import ChoiceGrader
-from fgrpo.verifiers.custom import CustomGrader, RewardFunction, load_function
+from fgrpo.verifiers.custom import CustomGrader, RewardFunction
 from fgrpo.verifiers.gym import GymGrader
 from fgrpo.verifiers.ifeval.grader import IFEvalGrader
 from fgrpo.verifiers.math.grader import MathGrader
@@ -27,6 +28,8 @@ _BUILT_IN: dict[str, Callable[[VerifierSettings], Grader]] = {
     "synlogic": lambda settings: SynLogicGrader(settings.synlogic_path),
 }
 
+_MOST_FAILURES = 128  # in a row
+
 Pending = Callable[[], list[Verdict]]
 
 
@@ -41,6 +44,7 @@ class Verifier:
         self._settings = VerifierSettings(**settings.model_dump(include=set(VerifierSettings.model_fields)))
         self._chosen = function or settings.verifier
         self._has_worked = False
+        self._failed_in_a_row = 0
         self._rewards_seen: set[float] = set()
         self._running: dict[str | None, tuple[Grader, Workers | InProcess]] = {}
         if self._chosen:
@@ -77,12 +81,20 @@ class Verifier:
         return [[self._settled(verdict) for wait in group for verdict in wait()] for group in started]
 
     def grade_or_stop(self, groups: Sequence[Sequence[Attempt]]) -> list[list[Verdict]]:
-        """For stored verdicts: a user's verifier that has never worked must not fill a file with zeros."""
+        """For stored verdicts: a user's verifier that does not work must not fill a file with zeros."""
         graded = self.grade(groups)
         verdicts = [verdict for group in graded for verdict in group]
-        self._has_worked |= any(v.failure is None or v.reward is not None for v in verdicts)
+        for verdict in verdicts:
+            failed = verdict.failure is not None and verdict.reward is None
+            self._has_worked |= not failed
+            self._failed_in_a_row = self._failed_in_a_row + 1 if failed else 0
         if verdicts and not self._has_worked:
             raise InputError(f"The verifier failed on every sample: {verdicts[0].failure}")
+        # One odd problem may fail in all its samples, however many they are.
+        if verdicts and self._failed_in_a_row >= max([_MOST_FAILURES, *(3 * len(group) for group in groups)]):
+            raise InputError(
+                f"The verifier failed on {self._failed_in_a_row} samples in a row: {verdicts[-1].failure}"
+            )
         return graded
 
     def lacks_answer(self, own: str | None, answer: str | None) -> bool:
@@ -122,7 +134,10 @@ class Verifier:
                 self._running[key] = grader, InProcess(grader)
             else:
                 build = partial(_build, rule, self._settings)
-                self._running[key] = grader, Workers(build, count or min(8, os.cpu_count() or 1))
+                self._running[key] = (
+                    grader,
+                    Workers(build, count or min(8, os.cpu_count() or 1), self._settings.verifier_memory),
+                )
         return self._running[key]
 
     def _start(self, attempts: Sequence[Attempt]) -> Pending:
@@ -168,4 +183,4 @@ def _build(rule: str | RewardFunction, settings: VerifierSettings) -> Grader:
             f"The verifier is {', '.join(_BUILT_IN)} or FILE.py:FUNCTION, not "
             f"{rule!r}.{suggestion(rule, _BUILT_IN)}"
         )
-    return CustomGrader(load_function(rule))
+    return CustomGrader(load_function(rule, "verifier"))

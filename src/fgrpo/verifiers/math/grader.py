@@ -1,6 +1,7 @@
 import logging
 from collections.abc import Sequence
 
+from fgrpo.verifiers.inert import only_arithmetic
 from fgrpo.verifiers.math.extract import final_answer
 from fgrpo.verifiers.math.restating import restates
 from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
@@ -15,7 +16,8 @@ class MathGrader(Grader):
         self._tolerance = tolerance
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [self._grade(attempt) for attempt in attempts]
+        with only_arithmetic():  # sympy evaluates any string that reaches one of its functions
+            return [self._grade(attempt) for attempt in attempts]
 
     def _grade(self, attempt: Attempt) -> Verdict:
         from fgrpo.verifiers.math.compare import Tolerance, canonical, equivalent
@@ -36,7 +38,8 @@ class MathGrader(Grader):
     def unreadable(self, attempt: Attempt) -> bool:
         from fgrpo.verifiers.math.structure import read
 
-        return read(attempt.answer or "") is None
+        with only_arithmetic():
+            return read(attempt.answer or "") is None
 
     def warm_up(self) -> None:
         # math-verify warns that its signal-based timeout is off. The pool's deadline replaces it.

@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Any
+
+from fgrpo.cli.flags import with_flags
+from fgrpo.cli.measure import PAGE, publish
+from fgrpo.study.settings import SweepSettings, read_study
+from fgrpo.training.settings import ROOMS
+
+
+@with_flags(SweepSettings, *ROOMS)
+def sweep(study: Path, /, **settings: Any) -> None:
+    """Train several arms over several seeds from one starting model, and compare them.
+
+    The same command continues a study, and adds any new seeds or arms to it.
+
+    Args:
+        study: A recipe with `arms` or a `grid`. Flags override its shared settings.
+    """
+    resolved = read_study(study, settings)
+
+    from fgrpo.study import sweep
+
+    sweep.sweep(resolved)
+    print(publish([resolved.folder], resolved.folder / PAGE))
+    print(f"\nReport: {resolved.folder / PAGE}")

@@ -1,0 +1,1 @@
+"""Studies: arms and seeds from one starting model, and what they come to."""

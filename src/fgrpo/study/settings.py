@@ -1,0 +1,141 @@
+"""A study file: a recipe that every run shares, and the arms that differ from it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from fgrpo.errors import InputError, located, suggestion
+from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.settings import Settings, anchored
+from fgrpo.training.recipe import as_settings, read_recipe
+from fgrpo.training.settings import TrainSettings, WarmUpSettings
+
+BASE = "base"
+# Arms must start from one model and meet the same held-out problems, or they could not be paired.
+_SHARED_ONLY = {
+    *("model", "data", "out", "seed", "eval_data", "holdout", "eval_limit", "eval_samples"),
+    *("eval_at_start", "rare_trajectories", "max_prompt_tokens", *WarmUpSettings.model_fields),
+}
+_RL_ONLY = {
+    *("prompts_per_step", "group_size", "updates_per_step", "dynamic_sampling", "dynamic_sampling_rounds"),
+    *("lr", "lr_matching_gamma", "lr_warmup_steps", "lora_rank", "lora_alpha", "lora_targets"),
+    *ObjectiveSettings.model_fields,
+}
+
+
+class SweepSettings(Settings):
+    """Study"""
+
+    seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field(
+        default_factory=lambda: [0, 1, 2], min_length=1
+    )
+    """Each arm runs once with each; 0, 1 and 2 unless set. --seed decides only the starting model."""
+    only: list[str] = Field(default_factory=list)
+    """Run only these arms."""
+    workers: int | None = Field(None, ge=1)
+    """Runs under way at once; unless set, one a GPU, or without any, one a core."""
+
+
+class Design(SweepSettings):
+    arms: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+    choose: dict[str, Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
+    choose_by: int = Field(1, ge=1)
+    validation: int = Field(0, ge=0)
+    against: str | None = None
+    rare_share: float = Field(0.01, gt=0, le=1)
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    design: Design
+    shared: TrainSettings
+    given: dict[str, Any]  # the shared settings as written, without defaults that an arm may want otherwise
+    arms: dict[str, dict[str, Any]]
+    choose: dict[str, list[str]]
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.shared.out).expanduser()
+
+    @property
+    def seeds(self) -> list[int]:
+        return list(dict.fromkeys(self.design.seeds))
+
+    def run_folder(self, arm: str, seed: int) -> Path:
+        return self.folder / "runs" / arm / f"seed-{seed}"
+
+    def start(self) -> dict[str, Any]:
+        """The run that makes the starting model and evaluates it."""
+        kept = {key: value for key, value in self.given.items() if key not in _RL_ONLY}
+        return kept | {"out": str(self.folder / BASE), "steps": 0, "eval_at_start": True}
+
+    def run(self, arm: str, seed: int) -> dict[str, Any]:
+        place = {
+            "model": str(self.folder.absolute() / BASE / "model"),
+            "out": str(self.run_folder(arm, seed)),
+        }
+        return self.given | self.arms[arm] | place | {"seed": seed, "sft_steps": 0, "eval_at_start": False}
+
+
+def read_study(path: Path, overrides: Mapping[str, Any]) -> Study:
+    """Every arm is checked now, so that a mistake in the last does not surface hours later."""
+    values = read_recipe(path) | anchored(overrides, Path.cwd())
+    with located(str(path)):
+        unknown = [key for key in values if key not in TrainSettings.model_fields | Design.model_fields]
+        if unknown and (hint := suggestion(unknown[0], Design.model_fields, cutoff=0.75)):
+            raise InputError(f"Unknown setting {unknown[0]!r}.{hint}")
+        design = Design.from_values({key: values.pop(key) for key in Design.model_fields if key in values})
+        shared = TrainSettings.from_values(values)
+        arms = _arms(design, path.parent)
+        for name, changes in arms.items():
+            with located(f"arm {name}"):
+                if fixed := sorted(_SHARED_ONLY & set(changes)):
+                    raise InputError(f"{fixed[0]} is the same for all arms. Set it at the top of the file.")
+                TrainSettings.from_values(values | changes)
+        _check_names(design, arms)
+    choose = {name: found for name, found in design.choose.items() if name in (design.only or design.choose)}
+    wanted = {*(design.only or arms), *(arm for found in choose.values() for arm in found)}
+    return Study(path.stem, design, shared, values, {n: a for n, a in arms.items() if n in wanted}, choose)
+
+
+def _arms(design: Design, folder: Path) -> dict[str, dict[str, Any]]:
+    """Each named arm at each point of the grid."""
+    if not (design.arms or design.grid):
+        raise InputError("a study needs `arms`, a `grid` or both. A single recipe is run by `fgrpo train`.")
+    arms: dict[str, dict[str, Any]] = {}
+    for (named, changes), *point in product((design.arms or {"": {}}).items(), *design.grid.values()):
+        at = dict(zip(design.grid, point, strict=True))
+        if both := set(changes or ()) & set(at):
+            raise InputError(f"arm {named} and the grid both set {both.pop()}.")
+        parts = [re.sub(r"[^\w.=+-]", "_", f"{key}={value}") for key, value in at.items()]
+        name = ",".join(filter(None, [named, *parts]))
+        if name.lower() in map(str.lower, arms):  # one folder, on some file systems
+            raise InputError(f"two arms are called {name!r}.")
+        arms[name] = as_settings((changes or {}) | at, folder)
+    return arms
+
+
+def _check_names(design: Design, arms: Mapping[str, Any]) -> None:
+    for name in [*arms, *design.choose]:
+        if name == BASE or not re.fullmatch(r"\w[\w.,=+-]{0,199}", name):
+            raise InputError(
+                f"{name!r} cannot name an arm. Use letters, digits and dashes, and not {BASE!r}."
+            )
+    if both := set(arms) & set(design.choose):
+        raise InputError(f"{both.pop()} is both an arm and a choice among arms.")
+    every = [*arms, *design.choose]
+    for names, valid in [
+        ([*design.only, *filter(None, [design.against])], every),
+        *((found, list(arms)) for found in design.choose.values()),
+    ]:
+        if missing := [name for name in names if name not in valid]:
+            raise InputError(f"there is no arm {missing[0]!r}.{suggestion(missing[0], valid)}")
+    if design.choose and not design.validation:
+        raise InputError("choose needs `validation`: how many held-out problems to set aside for the choice.")

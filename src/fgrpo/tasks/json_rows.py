@@ -1,0 +1,136 @@
+"""JSON Lines or an array, whichever the file holds: the two suffixes are often mixed up."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from fgrpo.errors import InputError
+from fgrpo.tasks import limits
+
+_WRAPPERS = {"data", "rows", "problems", "questions", "examples", "items", "train", "test"}
+_BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their BOMs
+_LONGEST_TOKEN = 16  # an error nearer than this to the end of what was read may be a cut `-Infinity`
+
+
+class WrittenFloat(float):
+    """A JSON number that remembers its spelling, so that the answer 3.10 does not become 3.1."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+def json_rows(path: Path, text: Iterator[str]) -> Iterator[tuple[str, Any]]:
+    scanner, first = _Scanner(path, text), True
+    while mark := scanner.peek():
+        if mark == "[":
+            yield from _items(scanner)
+        else:
+            place, value = f"line {scanner.line}", scanner.value()
+            wrapped = first and isinstance(value, dict) and len(value) == 1 and set(value) <= _WRAPPERS
+            if wrapped and not scanner.peek() and isinstance(rows := next(iter(value.values())), list):
+                yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+            else:
+                yield place, value
+        first = False
+
+
+def _items(scanner: "_Scanner") -> Iterator[tuple[str, Any]]:
+    scanner.skip()
+    number = 0
+    while scanner.peek() != "]":
+        number += 1
+        yield f"row {number}", scanner.value()
+        if scanner.peek() == ",":
+            scanner.skip()
+        elif scanner.peek() != "]":
+            raise scanner.invalid(f"a comma or ] must follow row {number}")
+    scanner.skip()
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(
+            f"the field {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.60} comes twice"
+        )
+    return found
+
+
+def _integer(text: str) -> int | str:
+    return int(text) if len(text) <= 4300 else text  # Python refuses to convert a longer one
+
+
+class _Scanner:
+    """Holds no more of the text than the value that it is at."""
+
+    def __init__(self, path: Path, text: Iterator[str]) -> None:
+        self._path, self._pieces = path, text
+        self._decoder = json.JSONDecoder(
+            parse_float=WrittenFloat, parse_int=_integer, object_pairs_hook=_object
+        )
+        self._text, self._at = "", 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is not blank, or none at the end."""
+        while True:
+            self._move(_BLANK.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_on():
+                return self._text[self._at : self._at + 1]
+
+    def skip(self) -> None:
+        self._at += 1
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_TOKEN
+                inside = self._text.count("\n", self._at, error.pos)
+                if not (cut and self._read_on()):
+                    raise self.invalid(error.msg.removesuffix(" at"), inside) from None
+            except RecursionError:
+                raise limits.deep_row(self._place) from None
+            except ValueError as error:
+                raise self.invalid(str(error)) from None
+        if end - self._at > limits.ROW_LENGTH:
+            raise limits.long_row(self._place)
+        brackets = self._text.count("[", self._at, end) + self._text.count("{", self._at, end)
+        if brackets > limits.NESTING and limits.too_deep(value):
+            raise limits.deep_row(self._place)
+        self._move(end)
+        return value
+
+    def invalid(self, cause: str, lines_on: int = 0) -> InputError:
+        # A row that lacks its end shows only on the next line.
+        where = f", at line {self.line + lines_on}" if lines_on else ""
+        return InputError(f"{self._place}: not valid JSON ({cause}{where}).")
+
+    @property
+    def _place(self) -> str:
+        return f"{self._path}, line {self.line}"
+
+    def _move(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_on(self) -> bool:
+        """Double what is held, so that a long value is not parsed again for every piece."""
+        held = len(self._text) - self._at
+        if held > limits.ROW_LENGTH:
+            raise limits.long_row(self._place)
+        parts, size = [self._text[self._at :]], held
+        for piece in self._pieces:
+            parts.append(piece)
+            if (size := size + len(piece)) > min(2 * held, limits.ROW_LENGTH):
+                break
+        self._text, self._at = "".join(parts), 0
+        return size > held

@@ -1,0 +1,50 @@
+"""A short hash of each problem that work began with, by which a later change or overlap is named."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fgrpo.disk import read_rows
+from fgrpo.tasks.problem import Problem
+
+MANIFEST = "manifest.jsonl"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def entries(part: str, problems: Iterable[Problem]) -> list[dict[str, str]]:
+    """Every column counts, because a user's verifier may read any."""
+    return [
+        {
+            "part": part,
+            "id": p.id,
+            "key": digest(p.key),
+            "content": digest((p.prompt, p.answer, json.dumps(p.row, sort_keys=True, default=str))),
+        }
+        for p in problems
+    ]
+
+
+def trained_on(model: str) -> set[str]:
+    """The digests of the prompts in the training data, if the model is a run's."""
+    folder = Path(model)
+    run = folder.parent if folder.name in ("model", "adapter") else folder
+    return {row["key"] for row in read_rows(run / MANIFEST) if row["part"] == "training"}
+
+
+def difference(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]]) -> str | None:
+    """In words, how two lists of ids with their contents differ."""
+    if list(before) == list(after):
+        return None
+    old, new = dict(before), dict(after)
+    kinds = {
+        "changed": [name for name in new if name in old and new[name] != old[name]],
+        "added": [name for name in new if name not in old],
+        "removed": [name for name in old if name not in new],
+    }
+    found = [f"{len(names)} {kind} (first: id {names[0]})" for kind, names in kinds.items() if names]
+    return ", ".join(found) or "their order or repeats differ"

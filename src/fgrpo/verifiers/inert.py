@@ -1,0 +1,55 @@
+"""Other people's verifiers `eval` what they are given. Here such code may calculate, and do nothing else.
+
+Python announces each `eval` and `exec` to an audit hook, before it runs. That also covers the route through
+sympy's parser, and verifiers that we have not read.
+"""
+
+import dis
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+# What sympy's parser writes, and mathematics. Any other name it turns into an inert Symbol or Function.
+_NAMES = frozenset(
+    """Integer Float Rational Symbol Function Add Mul Pow Abs abs min max round pi E I oo sqrt exp log ln
+    factorial sin cos tan cot sec csc asin acos atan sinh cosh tanh""".split()  # noqa: SIM905
+)
+_REACHING = re.compile("ATTR|METHOD|IMPORT|STORE|DELETE|MAKE_FUNCTION|FORMAT|BUILD_CLASS")
+_folder: ContextVar[str | None] = ContextVar("folder", default=None)
+
+
+@contextmanager
+def only_arithmetic(folder: Path | None = None) -> Iterator[None]:
+    """Watch what sympy's parser, and the code under `folder`, evaluate."""
+    _install()
+    token = _folder.set(str(folder or ""))
+    try:
+        yield
+    finally:
+        _folder.reset(token)
+
+
+@cache
+def _install() -> None:
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "exec" or (folder := _folder.get()) is None:
+        return
+    caller, code = sys._getframe(1).f_code, arguments[0]
+    watched = caller.co_name == "eval_expr" or (folder and caller.co_filename.startswith(folder))
+    if watched and not _calculates(code):
+        raise ValueError("the verifier tried to run text as Python, which was refused")
+
+
+def _calculates(code: CodeType) -> bool:
+    """Given a string, sympy's functions parse it, which comes past the hook again."""
+    names = [name for name in code.co_names if name not in _NAMES and len(name) > 1]  # a letter is a variable
+    return not names and not any(_REACHING.search(step.opname) for step in dis.get_instructions(code))

@@ -1,0 +1,155 @@
+import json
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+from scipy import stats
+
+import fgrpo
+from fgrpo.cli.main import main
+from fgrpo.disk import read_rows
+from fgrpo.evaluation.statistics import over_seeds
+from fgrpo.study.settings import read_study
+from fgrpo.training.settings import TrainSettings
+
+ROOT = Path(__file__).parents[2]
+SHARED = """
+model: maze:small
+data: maze:7,loops=2
+sft_steps: 30
+sft_batch_size: 8
+steps: 3
+lr: 1e-3
+eval_limit: 12
+"""
+STUDY = f"""{SHARED}
+seeds: [3, 4]
+arms:
+  grpo: {{gamma: 0}}
+  gamma-1: {{gamma: 1}}
+  gamma-9: {{gamma: 9, system_prompt: ~}}
+choose:
+  fgrpo: [gamma-1, gamma-9]
+validation: 4
+"""
+
+
+def sweep(folder, *flags):
+    main(["sweep", str(folder / "s.yaml"), "--out", str(folder / "out"), "--workers", "2", *flags])
+    return json.loads((folder / "out/summary.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    (folder / "s.yaml").write_text(STUDY)
+    return folder, sweep(folder)
+
+
+def successes(run):
+    return [row["success"] for row in sorted(read_rows(run / "problems.jsonl"), key=lambda row: row["key"])]
+
+
+def test_an_arm_is_the_run_that_train_would_make(swept, tmp_path):
+    out = swept[0] / "out"
+    (tmp_path / "r.yaml").write_text(SHARED)
+    start = {"model": out / "base/model", "sft_steps": 0}
+    alone = fgrpo.train(tmp_path / "r.yaml", **start, gamma=1, seed=4, out=tmp_path / "run")
+    assert successes(out / "runs/gamma-1/seed-4/heldout/latest") == pytest.approx(
+        successes(alone.out / "heldout/latest"), rel=1e-3
+    )
+
+
+def test_the_choice_is_made_on_problems_that_are_not_reported(swept):
+    folder, summary = swept
+    chances = {
+        arm: [successes(folder / f"out/runs/{arm}/seed-{seed}/heldout/latest") for seed in (3, 4)]
+        for arm in ("gamma-1", "gamma-9")
+    }
+    marks = {arm: fmean(fmean(run[:4]) for run in runs) for arm, runs in chances.items()}
+    assert summary["choices"]["fgrpo"]["validation"] == pytest.approx(marks, rel=1e-5)
+    reported = fmean(1 - (1 - p) ** 256 for run in chances[max(marks, key=marks.get)] for p in run[4:])
+    assert summary["arms"]["fgrpo"]["pass_at_k"]["256"] == pytest.approx(reported, rel=1e-5)
+    assert summary["arms"]["base"]["by_seed"]["retained_mass"] == [1]
+
+
+def test_the_report_needs_only_the_summary(swept, tmp_path, capsys):
+    shutil.copy(swept[0] / "out/summary.json", tmp_path)
+    main(["report", str(tmp_path)])
+    line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("grpo"))
+    assert line.split()[1] == f"{100 * swept[1]['arms']['grpo']['pass_at_k']['1']:.1f}"
+    assert "data:image/svg" in (tmp_path / "report.html").read_text()
+
+
+def test_a_study_goes_on_and_refuses_other_settings(swept, capsys):
+    folder, first = swept
+    log = folder / "out/runs/grpo/seed-3/metrics.jsonl"
+    before = log.read_bytes()
+    more = sweep(folder, "--seeds", "3", "4", "5", "--only", "grpo")
+    assert more["arms"]["grpo"]["by_seed"]["pass@1"][:2] == first["arms"]["grpo"]["by_seed"]["pass@1"]
+    assert (list(more["arms"]), log.read_bytes()) == (["base", "grpo"], before)
+    with pytest.raises(SystemExit, match="2"):
+        sweep(folder, "--lr", "0.5")
+    assert "lr was 0.001 and is now 0.5" in capsys.readouterr().err
+
+
+def test_a_failing_arm_costs_no_other_and_samples_give_rare_trajectories(
+    tmp_path, model_folder, sums, capsys
+):
+    (tmp_path / "own.py").write_text(
+        "import os\ndef odd(completion): return len(completion) % 2\ndef dies(rewards): os._exit(9)"
+    )
+    study = f"model: {model_folder}\ndata: {sums}\nverifier: own.py:odd\nverifier_workers: 0\nholdout: 2\n"
+    study += "steps: 2\nlr: 1e-2\nmax_new_tokens: 4\narms: {bad: {advantage: own.py:dies}, good: }"
+    (tmp_path / "s.yaml").write_text(study)
+    with pytest.raises(SystemExit, match="1"):
+        sweep(tmp_path, "--seeds", "0")
+    assert "1 of 2 runs failed" in capsys.readouterr().err
+    rise = read_rows(tmp_path / "out/runs/good/seed-0/forgetting.jsonl")[-1]["nll_rise"]
+    summary = sweep(tmp_path, "--seeds", "0", "--only", "good")
+    assert summary["arms"]["good"]["by_seed"]["rare_nll_rise"] == [pytest.approx(rise, rel=1e-5)]
+    assert str(tmp_path) not in json.dumps(summary)
+
+
+def test_a_grid_crosses_the_arms(tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        SHARED + "arms: {a: , b: {algorithm: maxrl}}\ngrid: {group-size: [2, 4]}"
+    )
+    study = read_study(tmp_path / "s.yaml", {"out": "o"})
+    found = {name: TrainSettings.from_values(study.run(name, 0)) for name in study.arms}
+    assert {name: (s.group_size, s.gamma) for name, s in found.items()} == {
+        "a,group-size=2": (2, 0.5),
+        "a,group-size=4": (4, 0.5),
+        "b,group-size=2": (2, 0),
+        "b,group-size=4": (4, 0),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "needs `arms`"),
+        ("arm: {a: }", "Did you mean 'arms'"),
+        ("arms: {a: {gama: 1}}", "arm a: Unknown setting 'gama'"),
+        ("arms: {a: {data: maze:9}}", "data is the same for all arms"),
+        ("arms: {../a: }", "cannot name an arm"),
+        ("arms: {base: }", "cannot name an arm"),
+        ("arms: {a: {gamma: 1}}\ngrid: {gamma: [0]}", "both set gamma"),
+        ("grid: {gamma: [1, 1]}", "two arms"),
+        ("arms: {a: }\nchoose: {b: [a]}", "needs `validation`"),
+        ("arms: {grpo: }\nagainst: gpro", "Did you mean 'grpo'"),
+    ],
+)
+def test_refusals(tmp_path, text, message):
+    (tmp_path / "s.yaml").write_text(SHARED + text)
+    with pytest.raises(fgrpo.InputError, match=message):
+        read_study(tmp_path / "s.yaml", {"out": "o"})
+
+
+def test_the_interval_over_seeds_is_students():
+    mean, reach = over_seeds([0.3, 0.5, 0.45])
+    assert (mean - reach, mean + reach) == pytest.approx(
+        stats.ttest_1samp([0.3, 0.5, 0.45], 0).confidence_interval()
+    )
+    assert over_seeds([0.3]) == (0.3, None)
