@@ -1,0 +1,20 @@
+format_version: 1
+kind: forgetting
+out: rare
+base_model: /FOLDER/start
+rare_share: 0.01
+per_quantile: 256
+device: auto
+dtype: auto
+share_prefix: true
+micro_batch_tokens: null
+trust_remote_code: false
+evaluation: /FOLDER/evaluation
+samples_bytes: 2152
+vocabulary: d6774bd00d2d469769f4d8f7f013b6bd9181cfee22c79f2843252c85ad9c28b1
+versions:
+  fgrpo: 0.1.0
+  torch: 2.13.0+cpu
+  transformers: 5.27.1
+  peft: 0.22.0
+  math-verify: 0.9.0
