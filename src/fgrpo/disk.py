@@ -174,8 +174,8 @@ def _writing(path: Path) -> Iterator[None]:
         if not (full := _FULL.search(str(error))):
             raise
         raise InputError(
-            f"Cannot write {path}: the disk is full ({full[0]}). Earlier work is kept: make room, and "
-            "continue as after an interruption."
+            f"Cannot write {path}: the disk is full ({full[0]}). What was saved before is whole. Make room, "
+            "and continue as after an interruption."
         ) from None
 
 

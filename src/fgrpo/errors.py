@@ -19,8 +19,8 @@ class InputError(FgrpoError, ValueError):
     """A setting, file or argument is wrong."""
 
 
-class OutOfMemory(FgrpoError):
-    """The message names the setting to lower."""
+class Diverged(FgrpoError):
+    """Numbers are no longer finite, so the weights may not be worth saving."""
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def needing_memory(doing: str, advice: str) -> Iterator[None]:
     except (MemoryError, RuntimeError, OSError) as error:
         # On a CPU, torch has no class of its own for this.
         if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
-            raise OutOfMemory(f"Out of memory while {doing}. {advice}") from None
+            raise FgrpoError(f"Out of memory while {doing}. {advice}") from None
         raise
 
 

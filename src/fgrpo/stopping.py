@@ -38,10 +38,12 @@ def uninterrupted() -> Iterator[None]:
             raise KeyboardInterrupt
         held.append(number)
 
-    with _handling(hold, *(number for number in SIGNALS if callable(signal.getsignal(number)))):
-        yield
-    for number in held:
-        signal.raise_signal(number)
+    try:
+        with _handling(hold, *(number for number in SIGNALS if callable(signal.getsignal(number)))):
+            yield
+    finally:
+        for number in held:
+            signal.raise_signal(number)
 
 
 def follow(parent: int) -> None:

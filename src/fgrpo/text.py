@@ -22,8 +22,19 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 def pieces(path: Path, encoding: str | None = None, advice: str = "Save it as UTF-8.") -> Iterator[str]:
     """The text, with its line ends as they are. `encoding` is for a file that is not Unicode."""
     if encoding and _is_unicode(path):  # read in a code page, it would be garbled without an error
-        encoding = None
-    line, total = 1, 0
+        encoding, advice = None, "The rest of the file is, so it mixes two encodings."
+    line = 1
+    for name, piece in _decoded(path, encoding):
+        if not piece.isascii() and (bad := _UNDECODED.search(piece)):
+            line += piece.count("\n", 0, bad.start())
+            byte = ord(bad[0]) - 0xDC00
+            raise InputError(f"{path}, line {line}: the byte {byte:#x} is not {name.upper()}. {advice}")
+        line += piece.count("\n")
+        yield piece
+
+
+def _decoded(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
+    total = 0
     with reading(path), path.open("rb") as stored:
         # By content, since browsers unpack a .gz and keep its name.
         file: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored
@@ -31,14 +42,9 @@ def pieces(path: Path, encoding: str | None = None, advice: str = "Save it as UT
         file.seek(0)
         text = io.TextIOWrapper(file, name, errors="surrogateescape", newline="")
         while piece := text.read(PIECE):
-            if not piece.isascii() and (bad := _UNDECODED.search(piece)):
-                line += piece.count("\n", 0, bad.start())
-                byte = ord(bad[0]) - 0xDC00
-                raise InputError(f"{path}, line {line}: the byte {byte:#x} is not {name.upper()}. {advice}")
-            line += piece.count("\n")
             if (total := total + len(piece)) > ALWAYS_UNPACKED:
                 check_expansion(path, total, stored.tell())
-            yield piece
+            yield name, piece
 
 
 def check_expansion(path: Path, size: int, stored: int) -> None:
@@ -68,7 +74,10 @@ def known_encoding(name: str) -> str:
 
 
 def _is_unicode(path: Path) -> bool:
-    try:
-        return all(pieces(path))
-    except InputError:
-        return False
+    """By a majority of the characters beyond ASCII, since a few in a code page pass for UTF-8 by chance."""
+    margin = 0
+    for name, piece in _decoded(path, None):
+        if name != "utf-8":
+            return True
+        margin += len(piece) - len(piece.encode("ascii", "ignore")) - 2 * len(_UNDECODED.findall(piece))
+    return margin >= 0

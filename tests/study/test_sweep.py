@@ -133,6 +133,7 @@ def test_a_grid_crosses_the_arms(tmp_path):
         ("arm: {a: }", "Did you mean 'arms'"),
         ("arms: {a: {gama: 1}}", "arm a: Unknown setting 'gama'"),
         ("arms: {a: {data: maze:9}}", "data is the same for all arms"),
+        ("arms: {a: {temperature: 2}}", "temperature is the same for all arms"),
         ("arms: {../a: }", "cannot name an arm"),
         ("arms: {base: }", "cannot name an arm"),
         ("arms: {a: {gamma: 1}}\ngrid: {gamma: [0]}", "both set gamma"),

@@ -266,3 +266,23 @@ def test_a_damaged_file_never_gives_a_traceback(tmp_path, sample, damage):
     except InputError as error:
         message = str(error)
     assert message is None or name in message
+
+
+@pytest.mark.parametrize(
+    "prompt", ["see\n| id | input | target |\nok", "id,input,target", "a\nid,input,target"]
+)
+@pytest.mark.parametrize("answer", ["answer", "result"])
+def test_a_table_in_a_prompt_is_not_the_header(tmp_path, prompt, answer):
+    assert load(tmp_path / "a.csv", f'problem,{answer}\n"{prompt}",5').problems[0].prompt == prompt
+
+
+def test_what_would_be_misread_is_not_passed_over(tmp_path, caplog):
+    with pytest.raises(InputError, match="line 2: 3 cells under a header of 2"):
+        load(tmp_path / "a.csv", "problem,answer,\nq,1,000")
+    with pytest.raises(InputError, match=r"line 4: .* mixes two encodings"):
+        load(tmp_path / "a.csv", TABLE.encode() + "é,1".encode("cp1252"), encoding="cp1252")
+    with pytest.raises(InputError, match="messages with a role"):
+        load(tmp_path / "a.jsonl", '{"prompt": [{"Role": "user", "Content": "a"}]}')
+    load(tmp_path / "a.tsv", 'problem\tanswer\n"open\t5\nsecond 3"\t6')
+    assert "line 2: a quoted cell spans lines" in caplog.text
+    assert pairs(load(tmp_path / "a.csv", 'problem\tanswer\nq\t["a", 3.10]')) == [("q", "a, 3.10")]

@@ -240,3 +240,17 @@ def test_a_model_brings_no_code_unasked(train, model_folder, tmp_path):
     with pytest.raises(fgrpo.InputError, match="--trust-remote-code"):
         train(model=custom)
     assert not (tmp_path / "ran").exists()
+
+
+def test_any_error_between_updates_saves_the_last_step(train, tmp_path, monkeypatch):
+    on_call(monkeypatch, loop, "credit", 4, raising(fgrpo.FgrpoError("Another process of the job has died")))
+    with pytest.raises(fgrpo.FgrpoError):
+        train(save_every=0)
+    assert saved(tmp_path / "run") == ["step-000003"]
+
+
+def test_a_changed_starting_model_is_refused(train, tmp_path):
+    train(model=tiny.save(tmp_path / "start"), steps=1)
+    tiny.save(tmp_path / "start", tiny.model(initializer_range=0.1))
+    with pytest.raises(fgrpo.InputError, match=r"the weights in .*start have changed"):
+        train(model=tmp_path / "start", resume=True)

@@ -1,6 +1,7 @@
 """No completion runs, hangs a run or takes its memory."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -80,7 +81,7 @@ def test_the_programs_do_run_when_nothing_watches(tmp_path):
     parse_expr(programs(tmp_path / "ran")[0])
     assert (tmp_path / "ran").exists()
     with only_arithmetic(), pytest.raises(ValueError, match="refused"):
-        parse_expr(programs(tmp_path / "again")[0])
+        ThreadPoolExecutor(1).submit(parse_expr, programs(tmp_path / "again")[0]).result()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")

@@ -187,6 +187,7 @@ def _fill(
             "Name their column with --answer-column, or pass --verifier FILE.py:FUNCTION."
         )
     done, size = _stored_indices(folder / store.SAMPLES)
+    verifier.has_worked = size > 0
     # The work is laid out as it was when this number of samples was first asked for.
     config = {**config, "extended_at": size if config["extended_at"] is None else config["extended_at"]}
     earlier, _ = _stored_indices(folder / store.SAMPLES, config["extended_at"])

@@ -81,7 +81,9 @@ class ObjectiveSettings(Settings):
     @classmethod
     def _baselines_come_plain(cls, values: Any) -> Any:
         own_rule = values.get("advantage") not in (None, "standardized", "centered")
-        return {"gamma": 0, **values} if own_rule or values.get("algorithm", "grpo") not in _FOCAL else values
+        control = str(values.get("lr_matching_gamma", 0)) not in ("0", "0.0")
+        plain = own_rule or control or values.get("algorithm", "grpo") not in _FOCAL
+        return {"gamma": 0, **values} if plain else values
 
     @field_validator("advantage", mode="before")
     @classmethod

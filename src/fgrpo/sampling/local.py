@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from fgrpo.errors import FgrpoError, needing_memory
+from fgrpo.errors import Diverged, needing_memory
 from fgrpo.policy.decoding import Decoder, new_decoder
 from fgrpo.policy.linears import prepacked, standing_in
 from fgrpo.policy.policy import Policy
@@ -90,7 +90,7 @@ class LocalSampler:
         # The one wait for the device.
         drawn = _draw(logprobs, *map(self.policy.tensor, (flight.rows, flight.uniforms()))).cpu().numpy()
         if np.isnan(drawn).any():
-            raise FgrpoError("The model's logits are not finite. If training made them so, lower lr.")
+            raise Diverged("The model's logits are not finite. If training made them so, lower lr.")
         tokens = drawn[:, 0].astype(np.int64)
         ended = flight.record(tokens, drawn[:, 1:]) | (tokens[:, None] == self.policy.stop_tokens).any(1)
         if self.stop:

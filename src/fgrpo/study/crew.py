@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
-from fgrpo.errors import FgrpoError
+from fgrpo.errors import FgrpoError, summarise
 from fgrpo.progress import console
 from fgrpo.stopping import Terminated, follow, uninterrupted
 
@@ -68,6 +68,8 @@ class Crew:
             return FgrpoError("Its process was killed. If memory ran out, lower --workers.")
         except (FgrpoError, OSError) as error:
             return error
+        except Exception as error:  # such as CUDA's, which need not concern the other runs
+            return FgrpoError(summarise(error))
         for warning in [warning for warning in warnings if warning not in self._said]:
             self._said.add(warning)
             log.warning("%s: %s", name, warning)

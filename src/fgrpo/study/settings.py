@@ -12,14 +12,23 @@ from pydantic import Field
 from fgrpo.errors import InputError, located, suggestion
 from fgrpo.objective.settings import ObjectiveSettings
 from fgrpo.settings import Settings, anchored
+from fgrpo.tasks.settings import ColumnSettings
 from fgrpo.training.recipe import as_settings, read_recipe
 from fgrpo.training.settings import TrainSettings, WarmUpSettings
 
 BASE = "base"
-# Arms must start from one model and meet the same held-out problems, or they could not be paired.
+# Arms must start from one model and be evaluated alike, or they could not be paired.
 _SHARED_ONLY = {
     *("model", "data", "out", "seed", "eval_data", "holdout", "eval_limit", "eval_samples"),
     *("eval_at_start", "rare_trajectories", "max_prompt_tokens", *WarmUpSettings.model_fields),
+    *(
+        "temperature",
+        "max_new_tokens",
+        "verifier",
+        "success_threshold",
+        "tolerance",
+        *ColumnSettings.model_fields,
+    ),
 }
 _RL_ONLY = {
     *("prompts_per_step", "group_size", "updates_per_step", "dynamic_sampling", "dynamic_sampling_rounds"),
@@ -93,6 +102,10 @@ def read_study(path: Path, overrides: Mapping[str, Any]) -> Study:
             raise InputError(f"Unknown setting {unknown[0]!r}.{hint}")
         design = Design.from_values({key: values.pop(key) for key in Design.model_fields if key in values})
         shared = TrainSettings.from_values(values)
+        if not (shared.holdout or shared.eval_data or re.match(r"([\w-]+=)?maze\b", shared.data)):
+            raise InputError(
+                "a study needs held-out problems to compare its arms on. Set holdout or eval_data."
+            )
         arms = _arms(design, path.parent)
         for name, changes in arms.items():
             with located(f"arm {name}"):

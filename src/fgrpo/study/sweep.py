@@ -30,9 +30,9 @@ def sweep(study: Study) -> dict[str, Any]:
     folder = study.folder
     with claimed(folder, KIND):
         runs = {f"{arm}, seed {seed}": study.run(arm, seed) for seed in study.seeds for arm in study.arms}
-        gpus = _places(study)[: len(runs)]
         # Another number of threads rounds differently, so a study keeps the one that it began with.
         stored = read_config(folder) if (folder / CONFIG).exists() else {}
+        gpus = _places(study, stored.get("threads", 1))[: len(runs)]
         threads = stored.get("threads") or max(1, cpu_count() // len(gpus))
         if RunFolder(folder / BASE).begun:
             study.shared.check_unchanged(stored, (), f"continue {folder}")
@@ -58,7 +58,7 @@ def sweep(study: Study) -> dict[str, Any]:
         return summarise_study(study)
 
 
-def _places(study: Study) -> list[str | None]:
+def _places(study: Study, threads: int) -> list[str | None]:
     """For each worker, its GPU."""
     gpus: list[str | None] = []
     if study.shared.device in ("auto", "cuda"):
@@ -66,7 +66,11 @@ def _places(study: Study) -> list[str | None]:
 
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = [visible.split(",")[i] if visible else str(i) for i in range(torch.cuda.device_count())]
-    count = study.design.workers or len(gpus) or (1 if ":" in study.shared.device else cpu_count())
+    count = (
+        study.design.workers
+        or len(gpus)
+        or (1 if ":" in study.shared.device else max(1, cpu_count() // threads))
+    )
     return [gpus[place % len(gpus)] if gpus else None for place in range(count)]
 
 

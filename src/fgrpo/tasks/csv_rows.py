@@ -46,25 +46,41 @@ def csv_rows(path: Path, text: Iterator[str], known: Collection[str]) -> Iterato
                 pass
             elif not header:
                 header = _checked(path, stripped)
+                named = 1 + max(index for index, name in enumerate(header) if name)
             elif [stripped[0].lstrip("\ufeff"), *stripped[1:]] == header:
                 log.warning("%s, %s: the header comes again, and is left out.", path, place)
-            elif any(header[len(cells) :]) or any(cell.strip() for cell in cells[len(header) :]):
+            elif len(cells) < named or any(cell.strip() for cell in cells[named:]):
                 raise InputError(
-                    f"{path}, {place}: {len(cells)} cells under a header of {len(header)}. "
+                    f"{path}, {place}: {len(cells)} cells under a header of {named}. "
                     "A cell that contains the separator needs quotes, and an empty one its separator."
                 )
             else:
+                if separator == "\t" and any(
+                    "\t" in cell.partition("\n")[0] and "\n" in cell for cell in cells
+                ):
+                    log.warning(
+                        "%s, %s: a quoted cell spans lines and tabs, and may have swallowed rows.",
+                        path,
+                        place,
+                    )
                 yield place, dict(zip(header, cells, strict=False))
             size, place = 0, f"line {above + reader.line_num + 1}"
     except csv.Error as error:
-        raise InputError(f"{path}, {place}: not valid CSV ({error}).") from None
+        raise InputError(
+            f"{path}, {place}: not valid CSV ({error}). "
+            "A cell that starts with a quote must be quoted whole, with its own quotes doubled."
+        ) from None
 
 
 def _find_header(opening: str, known: Collection[str]) -> tuple[int, str]:
     """How many lines are above the header, and its separator. It is the first with the most known names."""
     numbered = enumerate(io.StringIO(opening, newline=""))
-    candidates = []
+    candidates: list[tuple[tuple[int, ...], int, str]] = []
     for number, line in islice((pair for pair in numbered if pair[1].strip()), _HEADER_WITHIN):
+        best = max((rank for rank, *_ in candidates), default=(0, 0))
+        # Below a likely header, a prompt that shows a table of its own must not be taken for a better one.
+        if best[0] > 1 or (best[1] and '"' in line) or (best[0] and line.count('"') % 2):
+            break
         for separator in _SEPARATORS:
             names = [cell.strip().strip('"').strip().lower() for cell in line.split(separator)]
             filled = sum(map(bool, names))

@@ -82,6 +82,7 @@ class _Join:
         shared = {problem.id.rpartition("#")[0] for problem in data}  # ids that name several problems
         self._by_id = {problem.id: problem for problem in data if problem.id not in shared}
         self._inside = cache(self._last_inside)
+        self._template = "", ""  # what stood before and after the last prompt that was searched for
         self.ways: Counter[str] = Counter()
 
     def __call__(self, own: Problem, index: int) -> Problem | None:
@@ -112,6 +113,10 @@ class _Join:
 
     def _last_inside(self, text: str) -> Problem | None:
         """The problem that is asked last, since examples come before the question."""
+        before, after = self._template
+        inner = text.removeprefix(before).removesuffix(after)
+        if inner in self._by_key and before + inner + after == text:
+            return self._by_key[inner]
         ends = [
             (found.end(), len(key), key)
             for word in _terms(text)
@@ -119,7 +124,11 @@ class _Join:
             if key in text
             for found in re.finditer(rf"(?<!\w){re.escape(key)}(?!\w|[.,]\d)", text)
         ]
-        return self._by_key[max(ends)[2]] if ends else None
+        if not ends:
+            return None
+        end, length, key = max(ends)
+        self._template = text[: end - length], text[end:]
+        return self._by_key[key]
 
 
 def _terms(text: str) -> set[str]:

@@ -63,7 +63,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _integer(text: str) -> int | str:
-    return int(text) if len(text) <= 4300 else text  # Python refuses to convert a longer one
+    # Python refuses to convert a longer one, and has no -0.
+    return int(text) if len(text) <= 4300 and text != "-0" else text
 
 
 class _Scanner:

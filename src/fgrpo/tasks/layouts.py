@@ -179,7 +179,7 @@ def _prompt(value: Any, column: str) -> str | Messages:
     if isinstance(value, str) or not value:
         raise InputError(f"the prompt ({column!r}) is missing or empty.")
     if not isinstance(value, list) or not all(
-        isinstance(cell(message, part), str) for message in value for part in ("role", "content")
+        isinstance(m, Mapping) and isinstance(m.get(part), str) for m in value for part in ("role", "content")
     ):
         raise InputError(f"the prompt ({column!r}) must be text, or messages with a role and text content.")
     if column.lower() == "messages" and value[-1]["role"] == "assistant" and len(value) > 1:
@@ -191,7 +191,7 @@ def _gold(value: Any) -> str:
     """The final answer, whether it stands alone, in a list, or at the end of a worked solution."""
     if isinstance(value, str) and value.startswith('["'):
         try:
-            value = json.loads(value)
+            value = json.loads(value, parse_float=WrittenFloat)
         except (ValueError, RecursionError):
             return value
         if limits.too_deep(value):

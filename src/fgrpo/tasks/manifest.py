@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fgrpo.disk import read_rows
+from fgrpo.disk import CONFIG, read_rows
 from fgrpo.tasks.problem import Problem
 
 MANIFEST = "manifest.jsonl"
@@ -33,7 +33,8 @@ def trained_on(model: str) -> set[str]:
     """The digests of the prompts in the training data, if the model is a run's."""
     folder = Path(model)
     run = folder.parent if folder.name in ("model", "adapter") else folder
-    return {row["key"] for row in read_rows(run / MANIFEST) if row["part"] == "training"}
+    rows = read_rows(run / MANIFEST) if (run / CONFIG).exists() else []
+    return {row["key"] for row in rows if row.get("part") == "training"}
 
 
 def difference(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]]) -> str | None:

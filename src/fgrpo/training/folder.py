@@ -39,9 +39,10 @@ class RunFolder:
         return self.latest_evaluation if self.latest_evaluation.exists() else self.first_evaluation
 
     def finished(self, steps: int) -> bool:
-        """Whether `model` is the one after this many steps, and nothing was trained since."""
-        mark = self.model / STEP_MARK
-        return mark.exists() and mark.read_text() == str(steps) and max(0, last_step(self.metrics)) <= steps
+        """Whether `model` is the one after this many steps, and the log has no end to drop or to mend."""
+        mark, logged = self.model / STEP_MARK, max(0, last_step(self.metrics))
+        settled = logged == steps or (logged < steps and not self.checkpoints.exists())
+        return settled and mark.exists() and mark.read_text() == str(steps)
 
 
 def last_step(log: Path) -> int:

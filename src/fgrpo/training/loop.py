@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fgrpo.disk import append_rows, flush, read_config
-from fgrpo.errors import FgrpoError, InputError, OutOfMemory, needing_memory
+from fgrpo.errors import Diverged, InputError, needing_memory
 from fgrpo.evaluation.solutions import retention
 from fgrpo.evaluation.trajectories import RareSet
 from fgrpo.objective.rules import Rule
@@ -68,19 +68,26 @@ class Trainer:
                 f"steps is {self.settings.steps}, but the run is already at step {self._position.step}."
             )
 
-    def run(self) -> None:
+    def run(self, finish: Callable[[], None]) -> None:
+        """Train to the last step, where the leader calls `finish`."""
         if self._position.step:
             log.info("Resuming after step %d.", self._position.step)
         evaluated = self.roller.team.from_leader(self._leads and self._rewind())
         try:
             self._run(evaluated)
-        except (KeyboardInterrupt, InputError, OutOfMemory):
+            with uninterrupted():
+                self._saved = self._position  # merging an adapter leaves nothing to make a checkpoint of
+                if self._leads:
+                    finish()
+        except Diverged:
+            raise
+        except BaseException:
             # The step under way is dropped, and the one before is saved, unless the weights have moved on.
             if self._learner.optimizer.updates == self._updates:
                 try:
                     if self._save():
                         log.info("Saved after step %d.", self._position.step)
-                except (FgrpoError, OSError, MemoryError) as error:
+                except Exception as error:  # the first error is the one to raise
                     log.warning("Step %d could not be saved. %s", self._position.step, error)
             raise
 

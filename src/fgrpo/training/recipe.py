@@ -9,15 +9,16 @@ from typing import Any, ClassVar
 
 import yaml
 
-from fgrpo.disk import FORMAT_VERSION, check_format, write_config
+from fgrpo.disk import FORMAT_VERSION, check_format, read_config, write_config
 from fgrpo.errors import InputError, suggestion, summarise
+from fgrpo.policy.source import weights_fingerprint
 from fgrpo.settings import anchored
 from fgrpo.text import pieces
 from fgrpo.training.folder import KIND, RunFolder
 from fgrpo.training.settings import MonitorSettings, TrainSettings
 from fgrpo.usercode import IN_PYTHON
 
-_RECORDS = ("format_version", "kind", "versions", "objective")  # in config.yaml, but not settings
+_RECORDS = ("format_version", "kind", "versions", "objective", "weights")  # in config.yaml, but not settings
 _LONGEST, _MOST_VALUES, _DEEPEST = 500_000, 50_000, 16
 _TOO_DEEP = f"it is nested over {_DEEPEST} levels deep, which is the limit"
 
@@ -83,6 +84,11 @@ def resolve_settings(
         settings.check_unchanged(
             TrainSettings.from_values(stored).model_dump(), _FREE, f"resume {settings.out}"
         )
+        before, now = read_config(folder.path).get("weights"), weights_fingerprint(settings.model)
+        if before and now and before != now:
+            raise InputError(
+                f"Cannot resume {settings.out}: the weights in {settings.model} have changed since."
+            )
     for key in ("verifier", "advantage"):
         if (name := getattr(settings, key) or "").startswith(IN_PYTHON) and not callable(values.get(key)):
             raise InputError(f"The {key} was a {name}. Pass it again, to fgrpo.train.")
@@ -145,4 +151,5 @@ def as_settings(written: Mapping[Any, Any], folder: Path) -> dict[str, Any]:
 
 
 def store_settings(folder: RunFolder, settings: TrainSettings) -> None:
-    write_config(folder.path, KIND, {**settings.model_dump(), "objective": asdict(settings.parts)})
+    records = {"objective": asdict(settings.parts), "weights": weights_fingerprint(settings.model)}
+    write_config(folder.path, KIND, settings.model_dump() | records)

@@ -33,7 +33,7 @@ from fgrpo.training.data import (
     longest_rollout,
     short_enough,
 )
-from fgrpo.training.folder import KIND, STEP_MARK, RunFolder, last_step
+from fgrpo.training.folder import KIND, STEP_MARK, RunFolder
 from fgrpo.training.loop import Trainer
 from fgrpo.training.recipe import resolve_settings, store_settings
 from fgrpo.training.settings import TrainSettings
@@ -78,7 +78,7 @@ def train(recipe: str | PathLike[str] | None = None, *, resume: bool = False, **
             )
         data = load_data(resolved)
         manifest = _checked_manifest(data, folder, team)
-        if not team.from_leader(_complete(folder, resolved.steps)):
+        if not team.from_leader(folder.finished(resolved.steps)):
 
             def store() -> None:
                 if team.leads:
@@ -86,9 +86,7 @@ def train(recipe: str | PathLike[str] | None = None, *, resume: bool = False, **
                     write_rows(folder.manifest, manifest)
 
             with Verifier(resolved, functions.get("verifier")) as verifier:
-                policy = _train(resolved, folder, data, verifier, rule, team, store)
-            if team.leads:
-                _finish(folder, policy, resolved)
+                _train(resolved, folder, data, verifier, rule, team, store)
         logs = [read_rows(log) if team.leads else [] for log in (folder.metrics, folder.evals)]
         return team.from_leader(Run(folder.path, folder.model, *logs))
 
@@ -102,21 +100,14 @@ def _checked_manifest(data: Data, folder: RunFolder, team: Team) -> list[dict[st
     return manifest
 
 
-def _complete(folder: RunFolder, steps: int) -> bool:
-    """A finished run is left alone, unless a checkpoint can mend the end of its log."""
-    torn = steps > 0 and last_step(folder.metrics) < steps and folder.checkpoints.exists()
-    return folder.finished(steps) and not torn
-
-
 def _finish(folder: RunFolder, policy: Policy, settings: TrainSettings) -> None:
-    with uninterrupted():
-        flush(*folder.logs)
-        if policy.adapter:
-            with replacing(folder.adapter) as draft:
-                save_policy(policy, draft)
-        with replacing(folder.model) as draft, needing_memory("saving the model", "Resume with more."):
-            (save_merged if policy.adapter else save_policy)(policy, draft)
-            (draft / STEP_MARK).write_text(str(settings.steps))
+    flush(*folder.logs)
+    if policy.adapter:
+        with replacing(folder.adapter) as draft:
+            save_policy(policy, draft)
+    with replacing(folder.model) as draft, needing_memory("saving the model", "Resume with more."):
+        (save_merged if policy.adapter else save_policy)(policy, draft)
+        (draft / STEP_MARK).write_text(str(settings.steps))
 
 
 def _train(
@@ -127,7 +118,7 @@ def _train(
     rule: Rule,
     team: Team,
     store: Callable[[], None],
-) -> Policy:
+) -> None:
     """`store` writes the run down, which waits until nothing is left to refuse."""
     warmed = team.from_leader(folder.warmed.exists())
     max_new_tokens = completion_limit(settings, data)
@@ -159,8 +150,7 @@ def _train(
             discard(folder.warming)
     trainer = Trainer(settings, folder, data, roller, rule, rare)
     store()
-    trainer.run()
-    return policy
+    trainer.run(lambda: _finish(folder, policy, settings))
 
 
 def _starting_policy(

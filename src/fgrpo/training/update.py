@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgrpo.errors import FgrpoError, needing_memory
+from fgrpo.errors import Diverged, needing_memory
 from fgrpo.objective.loss import Tokens, policy_loss, token_shares
 from fgrpo.policy.linears import accumulating
 from fgrpo.policy.packing import Branches
@@ -46,7 +46,7 @@ class Optimizer(torch.optim.AdamW):
         self._team.add_up(gradients)  # each token already has its share of the whole mini-batch's loss
         norm = torch.nn.utils.get_total_norm(gradients)
         if not (norm.isfinite() and all(map(math.isfinite, self._team.gather(loss)))):
-            raise FgrpoError(
+            raise Diverged(
                 "The loss or its gradient is not finite, so the run stops before it reaches the weights. "
                 "Lower lr, or check the size of the rewards."
             )

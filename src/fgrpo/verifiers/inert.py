@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from types import CodeType
@@ -21,18 +20,18 @@ _NAMES = frozenset(
     factorial sin cos tan cot sec csc asin acos atan sinh cosh tanh""".split()  # noqa: SIM905
 )
 _REACHING = re.compile("ATTR|METHOD|IMPORT|STORE|DELETE|MAKE_FUNCTION|FORMAT|BUILD_CLASS")
-_folder: ContextVar[str | None] = ContextVar("folder", default=None)
+_watched: list[str] = []  # for all threads, since a verifier may evaluate in one of its own
 
 
 @contextmanager
 def only_arithmetic(folder: Path | None = None) -> Iterator[None]:
     """Watch what sympy's parser, and the code under `folder`, evaluate."""
     _install()
-    token = _folder.set(str(folder or ""))
+    _watched.append(name := str(folder or ""))
     try:
         yield
     finally:
-        _folder.reset(token)
+        _watched.remove(name)
 
 
 @cache
@@ -41,10 +40,10 @@ def _install() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "exec" or (folder := _folder.get()) is None:
+    if event != "exec" or not _watched:
         return
     caller, code = sys._getframe(1).f_code, arguments[0]
-    watched = caller.co_name == "eval_expr" or (folder and caller.co_filename.startswith(folder))
+    watched = caller.co_name == "eval_expr" or caller.co_filename.startswith(tuple(filter(None, _watched)))
     if watched and not _calculates(code):
         raise ValueError("the verifier tried to run text as Python, which was refused")
 

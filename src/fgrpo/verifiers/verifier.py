@@ -43,7 +43,7 @@ class Verifier:
         # The room's own settings, because a subclass would bring its imports into each worker.
         self._settings = VerifierSettings(**settings.model_dump(include=set(VerifierSettings.model_fields)))
         self._chosen = function or settings.verifier
-        self._has_worked = False
+        self.has_worked = False
         self._failed_in_a_row = 0
         self._rewards_seen: set[float] = set()
         self._running: dict[str | None, tuple[Grader, Workers | InProcess]] = {}
@@ -86,9 +86,9 @@ class Verifier:
         verdicts = [verdict for group in graded for verdict in group]
         for verdict in verdicts:
             failed = verdict.failure is not None and verdict.reward is None
-            self._has_worked |= not failed
+            self.has_worked |= not failed
             self._failed_in_a_row = self._failed_in_a_row + 1 if failed else 0
-        if verdicts and not self._has_worked:
+        if verdicts and not self.has_worked:
             raise InputError(f"The verifier failed on every sample: {verdicts[0].failure}")
         # One odd problem may fail in all its samples, however many they are.
         if verdicts and self._failed_in_a_row >= max([_MOST_FAILURES, *(3 * len(group) for group in groups)]):
