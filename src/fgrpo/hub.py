@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 _OFFLINE = (
-    "The hub cannot be reached, and it is not in the cache. Check the network and HF_HUB_OFFLINE, or "
-    "download it elsewhere and pass its folder."
+    "It is not in the cache, and the hub cannot be reached or will not serve it. Check the name, the network "
+    "and HF_HUB_OFFLINE, or download it elsewhere and pass its folder."
 )
 _UNKNOWN = "The hub has no such name. Check its spelling, as OWNER/NAME; a private one needs `hf auth login`."
 # By the name of an error's class or a phrase in it, since libraries wrap each other's errors.
