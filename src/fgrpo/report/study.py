@@ -97,21 +97,25 @@ class StudyReport:
     def frontier(self, panel: Axes) -> None:
         """A line joins the arms whose names differ only in a number at the end."""
         families: dict[str, list[str]] = {}
-        for name in self.arms:
+        # As a point, the start would lie far to the left and squeeze the rest.
+        first, top = (self._points([BASE], key)[0][0] for key in ("pass@1", self.top))
+        panel.axhline(
+            top, color=COLOURS[0], linestyle="--", linewidth=1, label=f"{BASE} (pass@1 {first:.1f})"
+        )
+        for name in [name for name in self.arms if name != BASE]:
             families.setdefault(self._family(name), []).append(name)
-        for number, (family, names) in enumerate(families.items()):
+        for number, (family, names) in enumerate(families.items(), 1):
             (x, wide), (y, tall) = (self._points(names, key) for key in ("pass@1", self.top))
             style: dict[str, Any] = {
                 "color": colour(number),
-                "marker": _MARKERS[number // (len(COLOURS) - 1) % len(_MARKERS)] if number else "*",
-                "markersize": 6 if number else 12,
+                "marker": _MARKERS[(number - 1) // (len(COLOURS) - 1) % len(_MARKERS)],
             }
-            label = family if len(names) == 1 else f"{family} ({', '.join(map(self._value, names))})"
+            label = family if len(names) == 1 else f"{family} ({', '.join(_parts(n)[1] for n in names)})"
             panel.errorbar(x, y, tall, wide, linestyle="", color=style["color"], alpha=0.35, linewidth=1)
             panel.plot(x, y, label=label.replace("$", r"\$").lstrip("_"), linewidth=1.2, **style)
             for name, point in zip(names, zip(x, y, strict=True), strict=True) if len(names) > 1 else ():
                 panel.annotate(
-                    self._value(name), point, (4, 4), textcoords="offset points", color=style["color"], size=8
+                    _parts(name)[1], point, (4, 4), textcoords="offset points", color=style["color"], size=8
                 )
         panel.set(xlabel="pass@1 (%)", ylabel=f"{self.top} (%)")
         tidy(panel)
@@ -177,9 +181,6 @@ class StudyReport:
         return (
             _parts(name)[0] if sum(_parts(other)[0] == _parts(name)[0] for other in self.arms) > 1 else name
         )
-
-    def _value(self, name: str) -> str:
-        return _parts(name)[1]
 
 
 def _parts(name: str) -> tuple[str, str]:
