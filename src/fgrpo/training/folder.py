@@ -1,8 +1,9 @@
 """Where things are in a run's folder."""
 
+import math
 from pathlib import Path
 
-from fgrpo.disk import CONFIG, cut, scan_rows
+from fgrpo.disk import CONFIG, cut, read_config, scan_rows
 from fgrpo.tasks.manifest import MANIFEST
 
 KIND = "run"
@@ -38,6 +39,9 @@ class RunFolder:
     def last_evaluation(self) -> Path:
         return self.latest_evaluation if self.latest_evaluation.exists() else self.first_evaluation
 
+    def evaluated_step(self) -> int | None:
+        return read_config(self.last_evaluation)["step"] if self.last_evaluation.exists() else None
+
     def finished(self, steps: int) -> bool:
         """Whether `model` is the one after this many steps, and the log has no end to drop or to mend."""
         mark, logged = self.model / STEP_MARK, max(0, last_step(self.metrics))
@@ -45,9 +49,9 @@ class RunFolder:
         return settled and mark.exists() and mark.read_text() == str(steps)
 
 
-def last_step(log: Path) -> int:
+def last_step(log: Path, up_to: float = math.inf) -> int:
     """-1 if the log has no whole row."""
-    return max((row["step"] for _, row in scan_rows(log)), default=-1)
+    return max((row["step"] for _, row in scan_rows(log) if row["step"] <= up_to), default=-1)
 
 
 def rewind(log: Path, step: int) -> None:

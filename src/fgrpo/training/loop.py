@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fgrpo.disk import append_rows, flush, read_config
+from fgrpo.disk import append_rows, flush
 from fgrpo.errors import Diverged, InputError, needing_memory
 from fgrpo.evaluation.solutions import retention
 from fgrpo.evaluation.trajectories import RareSet
@@ -115,22 +115,13 @@ class Trainer:
         """Take the folder back to where the run stands. Returns whether that step has its evaluation."""
         folder, step = self.folder, self._position.step
         self._checkpoints.set_aside_after(step)
+        logs = [folder.evals] * bool(self.data.held_out) + [folder.forgetting] * bool(self.rare)
+        # Only the last evaluation must be there in full; any other is replaced before the run ends.
+        lost = step == self.settings.steps and self.data.held_out and folder.evaluated_step() != step
+        evaluated = folder.begun and not lost and all(last_step(path, step) == step for path in logs)
         for path in folder.logs:
-            rewind(path, step if folder.begun else -1)
-        wanted = [folder.evals] * bool(self.data.held_out) + [folder.forgetting] * bool(self.rare)
-        if all(last_step(path) == step for path in wanted) and self._holds_evaluation():
-            return True
-        if self._evaluation_due():
-            for path in wanted:
-                rewind(path, step - 1)
-        return False
-
-    def _holds_evaluation(self) -> bool:
-        """Only the last one must be there in full; any other is replaced before the run ends."""
-        step, stored = self._position.step, self.folder.last_evaluation
-        if step < self.settings.steps or not self.data.held_out:
-            return True
-        return stored.exists() and read_config(stored)["step"] == step
+            rewind(path, step - (path in logs and not evaluated))
+        return evaluated
 
     @contextmanager
     def _recording(self) -> Iterator[Callable[[Mapping[str, Any], Mapping[str, float]], None]]:
