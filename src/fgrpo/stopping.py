@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,8 +21,9 @@ def stoppable() -> Iterator[None]:
     """Turn SIGTERM into `Terminated`, unless the program around us handles it."""
 
     def terminate(*_: Any) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler and a launcher may each send one
-        raise Terminated
+        # A scheduler and a launcher may each send one, and the second must not cut the saving short.
+        if not isinstance(sys.exception(), Terminated):
+            raise Terminated
 
     with _handling(terminate, *[signal.SIGTERM] * (signal.getsignal(signal.SIGTERM) is signal.SIG_DFL)):
         yield
