@@ -1,0 +1,46 @@
+"""Draw the studies' plots, and write their tables into docs/results.md, from the summaries in results/.
+
+    python benchmarks/study_results.py
+
+A table follows a comment in the page: `<!-- STUDY -->` for the scores, or `<!-- STUDY: A less B; ... -->`.
+"""
+
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from fgrpo.report.study import read_study
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/results.md"
+FRONTIERS = {"frontier": "Mazes with one path", "frontier-loops": "Mazes with loops"}
+
+
+def study(name):
+    return read_study(ROOT / "results" / name)
+
+
+def with_tables(text):
+    def table(found):
+        pairs = [pair.split(" less ") for pair in found[3].split("; ")] if found[3] else None
+        made = study(found[2]).differences(pairs) if pairs else study(found[2]).levels()
+        rows = [f"| {' | '.join(row)} |\n" for row in [made.header, *made.rows]]
+        return "".join([found[1], rows[0], "|---" * len(made.header) + "|\n", *rows[1:]])
+
+    return re.sub(r"(<!-- ([\w-]+)(?:: (.*?))? -->\n)(?:\|.*\n)*", table, text)
+
+
+def draw():
+    figure = Figure(figsize=(12, 4.6), layout="constrained")
+    for panel, (name, title) in zip(figure.subplots(1, 2), FRONTIERS.items(), strict=True):
+        study(name).frontier(panel)
+        panel.set_title(title)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    figure.savefig(ROOT / "docs/images/frontier.png", dpi=110)
+    study("group-size").group_size_figure().savefig(ROOT / "docs/images/group-size.png", dpi=110)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_tables(PAGE.read_text()))
+    draw()

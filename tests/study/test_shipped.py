@@ -1,0 +1,33 @@
+import json
+from pathlib import Path
+
+import pytest
+from study_results import PAGE, with_tables
+
+from fgrpo.study.settings import read_study
+from fgrpo.training.settings import TrainSettings
+
+ROOT = Path(__file__).parents[2]
+STUDIES = [path for path in sorted(ROOT.glob("recipes/studies/*.yaml")) if path.stem != "maze"]
+
+
+@pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
+def test_the_committed_results_are_those_of_the_study_as_it_stands(path):
+    study = read_study(path, {})
+    summary = json.loads((ROOT / "results" / path.stem / "summary.json").read_text())
+    assert (summary["seeds"], list(summary["arms"])) == (study.seeds, ["base", *study.arms, *study.choose])
+    for arm, changes in study.arms.items():
+        stored = (
+            summary["settings"] | summary["arms"][arm]["settings"] | {"data": study.shared.data, "out": "o"}
+        )
+        assert TrainSettings.from_values(stored) == TrainSettings.from_values(
+            study.given | changes | {"out": "o"}
+        )
+    if path.stem != "group-size":
+        assert (
+            len({count for arm in study.arms for count in summary["arms"][arm]["by_seed"]["rollouts"]}) == 1
+        )
+
+
+def test_the_tables_in_the_docs_follow_from_the_committed_results():
+    assert with_tables(PAGE.read_text()) == PAGE.read_text()
