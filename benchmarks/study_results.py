@@ -35,8 +35,10 @@ def draw():
     figure = Figure(figsize=(12, 4.6), layout="constrained")
     for panel, (name, title) in zip(figure.subplots(1, 2), FRONTIERS.items(), strict=True):
         study(name).frontier(panel)
-        panel.set_title(title)
-    figure.legend(*panel.get_legend_handles_labels(), loc="outside right upper", frameon=False)
+        panel.set_title(f"{title} (pass@1 {100 * study(name).arms['base']['pass_at_k']['1']:.1f} before RL)")
+    handles, labels = panel.get_legend_handles_labels()
+    labels = ["before RL", *(re.sub("^gamma", "F-GRPO, gamma", label) for label in labels[1:])]
+    figure.legend(handles, labels, loc="outside right upper", frameon=False)
     figure.savefig(ROOT / "docs/images/frontier.png", dpi=110)
     study("group-size").group_size_figure().savefig(ROOT / "docs/images/group-size.png", dpi=110)
 
