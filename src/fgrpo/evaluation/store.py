@@ -1,6 +1,5 @@
 """An evaluation on disk. It is read in one pass that keeps counts and byte offsets, never completions."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from fgrpo.errors import InputError
 from fgrpo.evaluation.passk import exact_pass_at_k, pass_curves
 from fgrpo.sampling.completion import Completion
 from fgrpo.tasks.benchmarks import SUITES
+from fgrpo.tasks.manifest import digest
 from fgrpo.tasks.problem import Messages, Problem
 from fgrpo.verifiers.verdict import Verdict
 
@@ -25,7 +25,7 @@ UNGRADABLE = "its answer is missing or unreadable"
 
 def problem_row(benchmark: str, problem: Problem, messages: Messages | None = None) -> dict[str, Any]:
     """`key` pairs a problem across evaluations, whatever its id and the template around it."""
-    key = hashlib.sha256(ascii(problem.key or problem.id).encode()).hexdigest()[:16]
+    key = digest(problem.key or problem.id)
     return {
         "benchmark": benchmark,
         "problem_id": problem.id,
