@@ -10,7 +10,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from fgrpo.report.study import read_study
+from fgrpo.report.study import read_summary
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/results.md"
@@ -18,7 +18,7 @@ FRONTIERS = {"frontier": "Mazes with one path", "frontier-loops": "Mazes with lo
 
 
 def study(name):
-    return read_study(ROOT / "results" / name)
+    return read_summary(ROOT / "results" / name)
 
 
 def with_tables(text):

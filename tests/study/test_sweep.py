@@ -154,3 +154,10 @@ def test_the_interval_over_seeds_is_students():
         stats.ttest_1samp([0.3, 0.5, 0.45], 0).confidence_interval()
     )
     assert over_seeds([0.3]) == (0.3, None)
+
+
+@pytest.mark.parametrize("data", ["problems.jsonl", "maze.jsonl", "maze-like.csv"])
+def test_a_file_needs_held_out_problems_whatever_its_name(tmp_path, data):
+    (tmp_path / "s.yaml").write_text(f"model: m\ndata: {data}\nout: o\narms: {{a: }}")
+    with pytest.raises(fgrpo.InputError, match="needs held-out problems"):
+        read_study(tmp_path / "s.yaml", {})

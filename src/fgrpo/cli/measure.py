@@ -81,10 +81,10 @@ def publish(folders: Sequence[Path], page: Path) -> str:
     """Write the page, and return its tables as text."""
     from fgrpo.report.contents import gather
     from fgrpo.report.page import write_page
-    from fgrpo.report.study import read_study
+    from fgrpo.report.study import read_summary
     from fgrpo.report.tables import as_text
 
-    if len(folders) == 1 and (study := read_study(folders[0])):
+    if len(folders) == 1 and (study := read_summary(folders[0])):
         page.parent.mkdir(parents=True, exist_ok=True)
         return printable(study.publish(page))
     contents = gather(folders)

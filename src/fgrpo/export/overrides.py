@@ -71,9 +71,8 @@ def check_expressible(settings: TrainSettings) -> None:
         ),
         (
             blurred and (settings.overlong_penalty > 1 or custom_verifier(settings)),
-            "overlong_buffer: verl passes on only the summed reward, which tells what is correct "
-            "only under a "
-            "built-in verifier and an overlong_penalty up to 1.",
+            "overlong_buffer: verl passes on only the summed reward, which tells what is correct only "
+            "under a built-in verifier and an overlong_penalty up to 1.",
         ),
     ]
     faults += [message for broken, message in rules if broken]

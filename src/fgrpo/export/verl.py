@@ -148,9 +148,8 @@ def _length(problem: Problem, render: Renderer | None, settings: TrainSettings) 
 def _warn_of_differences(settings: TrainSettings) -> None:
     if custom_verifier(settings):
         log.warning(
-            "verl calls your verifier on one completion at a time, from the same path on every node, "
-            "and keeps "
-            "only its reward. Unless that is 0/1 or -1/+1, it needs success_threshold."
+            "verl calls your verifier on one completion at a time, from the same path on every node, and "
+            "keeps only its reward. Unless that is 0/1 or -1/+1, it needs success_threshold."
         )
     if settings.dynamic_sampling:
         log.warning("verl's dynamic sampling has no limit on its rounds: with no mixed group, it never ends.")

@@ -13,9 +13,8 @@ from fgrpo.report.tables import Table
 
 Plan = Mapping[str, Any]
 _CAUTION = (
-    "The theory covers one step from today's policy, and describes regimes. It does not predict a "
-    "run's pass@k, "
-    "and success rates will move as the model learns."
+    "The theory covers one step from today's policy, and describes regimes. It does not predict a run's "
+    "pass@k, and success rates will move as the model learns."
 )
 
 
@@ -141,11 +140,9 @@ def _reading(plan: Plan) -> list[str]:
     )
     return [
         sizes,
-        f"From gamma {first['gamma']:g} to {last['gamma']:g}, the hard problems' share of the update "
-        f"goes {hard}, "
-        f"and the easy ones' {easy}. Gamma changes neither which groups are active nor what they "
-        "miss. Adam undoes "
-        "a change in the update's overall size, so the shares are what counts.",
+        f"From gamma {first['gamma']:g} to {last['gamma']:g}, the hard problems' share of the update goes "
+        f"{hard}, and the easy ones' {easy}. Gamma changes neither which groups are active nor what they "
+        "miss. Adam undoes a change in the update's overall size, so the shares are what counts.",
     ]
 
 

@@ -189,7 +189,7 @@ def _parts(name: str) -> tuple[str, str]:
     return (found[1], found[2]) if found else (name, "")
 
 
-def read_study(folder: Path) -> StudyReport | None:
+def read_summary(folder: Path) -> StudyReport | None:
     """None if the folder holds something else."""
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())

@@ -102,7 +102,7 @@ def read_study(path: Path, overrides: Mapping[str, Any]) -> Study:
             raise InputError(f"Unknown setting {unknown[0]!r}.{hint}")
         design = Design.from_values({key: values.pop(key) for key in Design.model_fields if key in values})
         shared = TrainSettings.from_values(values)
-        if not (shared.holdout or shared.eval_data or re.match(r"([\w-]+=)?maze\b", shared.data)):
+        if not (shared.holdout or shared.eval_data or re.match(r"([\w-]+=)?maze([:@]|$)", shared.data)):
             raise InputError(
                 "a study needs held-out problems to compare its arms on. Set holdout or eval_data."
             )

@@ -22,10 +22,7 @@ _PRIVATE = {"out", "device"}  # of the machine, and not of the study
 
 def split(study: Study) -> tuple[list[str], list[str]]:
     """The keys of the held-out problems that choose among arms, and of those that are reported."""
-    base = RunFolder(study.folder / BASE)
-    if not base.first_evaluation.exists():
-        raise InputError("A study needs held-out problems to compare its arms on. Set holdout or eval_data.")
-    benchmark, count = _benchmark(base), study.design.validation
+    benchmark, count = _benchmark(RunFolder(study.folder / BASE)), study.design.validation
     keys = sorted(benchmark.tallies)  # hashes, so the split ignores the file's order
     if count >= len(keys):
         raise InputError(f"validation is {count}, which leaves none of the {len(keys)} held-out problems.")
@@ -37,16 +34,18 @@ def split(study: Study) -> tuple[list[str], list[str]]:
 def summarise_study(study: Study) -> dict[str, Any]:
     validation, reported = split(study)
     base, k = RunFolder(study.folder / BASE), study.design.choose_by
-    arms = {BASE: _arm([_scores(base, base, reported)])}
+    start = _benchmark(base)
+    arms = {BASE: _arm([_scores(base, start, base, reported)])}
     marks = {}
     for name, changes in study.arms.items():
         runs = [RunFolder(study.run_folder(name, seed)) for seed in study.seeds]
+        found = [_benchmark(run) for run in runs]
         arms[name] = {
             "settings": _typed(study, changes),
-            **_arm([_scores(run, base, reported) for run in runs]),
+            **_arm([_scores(*run, base, reported) for run in zip(runs, found, strict=True)]),
         }
         if validation:
-            marks[name] = fmean(_benchmark(run).curves(k, validation)[:, -1].mean() for run in runs)
+            marks[name] = fmean(benchmark.curves(k, validation)[:, -1].mean() for benchmark in found)
     choices = {}
     for name, candidates in study.choose.items():
         best = max(candidates, key=marks.__getitem__)
@@ -61,7 +60,7 @@ def summarise_study(study: Study) -> dict[str, Any]:
         "seeds": study.seeds,
         "problems": len(reported),
         "validation_problems": len(validation),
-        "samples": None if _benchmark(base).exact else _benchmark(base).largest_k,
+        "samples": None if start.exact else start.largest_k,
         "against": against,
         "choices": choices,
         "arms": arms,
@@ -76,8 +75,7 @@ def _benchmark(run: RunFolder) -> Benchmark:
     return benchmark
 
 
-def _scores(run: RunFolder, base: RunFolder, keys: Sequence[str]) -> dict[str, float]:
-    benchmark = _benchmark(run)
+def _scores(run: RunFolder, benchmark: Benchmark, base: RunFolder, keys: Sequence[str]) -> dict[str, float]:
     passes = benchmark.curves(benchmark.largest_k, keys).mean(0)
     scores = {f"pass@{k}": passes[k - 1] for k in doublings(benchmark.largest_k)}
     scores |= retention(

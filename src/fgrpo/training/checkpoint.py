@@ -14,6 +14,7 @@ from fgrpo.disk import FORMAT_VERSION, check_format, discard, replacing
 from fgrpo.errors import InputError, summarise
 from fgrpo.policy.policy import Policy
 from fgrpo.policy.storage import restore_weights, save_policy
+from fgrpo.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Checkpoints:
     root: Path
     policy: Policy
     optimizer: torch.optim.Optimizer
+    team: Team
 
     def save(self, position: Position, keep: int) -> None:
         moments = {
@@ -53,6 +55,14 @@ class Checkpoints:
 
     def restore(self, logged_steps: int | None = None) -> Position | None:
         """Load the newest sound checkpoint; if there is a choice, one that the log of steps reaches."""
+        position = self._restore(logged_steps)
+        if len(set(self.team.gather(position))) > 1:
+            raise InputError(
+                "The processes found different checkpoints. To resume, they need one run folder."
+            )
+        return position
+
+    def _restore(self, logged_steps: int | None) -> Position | None:
         folders = self._folders()
         for folder in sorted(folders, key=lambda f: logged_steps is not None and _step(f) > logged_steps):
             try:
@@ -102,7 +112,7 @@ def _verified(folder: Path) -> Position:
         position = Position(int(state["step"]), int(state["problems_drawn"]))
         if position.step != _step(folder):
             raise _Damaged(f"{_STATE} is that of step {position.step}")
-        for name, checksum in state.get("checksums", {}).items():
+        for name, checksum in state["checksums"].items():
             if _checksum(folder / Path(name).name) != checksum:
                 raise _Damaged(f"{name} has changed since it was written")
     except InputError:

@@ -38,9 +38,8 @@ class Health:
         if any(item.silenced for item in batch):
             self._once(
                 "silenced",
-                "A group in which every rollout is correct has focal weight 0, so its length and "
-                "format rewards "
-                "teach nothing. They still act in every other group.",
+                "A group in which every rollout is correct has focal weight 0, so its length and format "
+                "rewards teach nothing. They still act in every other group.",
             )
         self._idle = [] if metrics["active_groups"] else [*self._idle, metrics]
         rounds, rest = divmod(len(self._idle), self._idle_steps)
@@ -65,8 +64,7 @@ class Health:
             return f"No rollout is correct, and {mean('truncated'):.0%} are cut off: raise max_new_tokens."
         return (
             "No rollout is correct. Check in rollouts.jsonl that answers come in a form the verifier "
-            "finds; if they "
-            "do, use easier problems, a stronger model or a larger group_size."
+            "finds; if they do, use easier problems, a stronger model or a larger group_size."
         )
 
     def _once(self, topic: str, message: str) -> None:

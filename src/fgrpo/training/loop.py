@@ -49,7 +49,9 @@ class Trainer:
         # Built first, because it takes the starting weights as the KL reference.
         self._learner = Learner(sampler.policy, self.settings, sampler.max_new_tokens, team)
         self._health = Health(self.settings.idle_steps)
-        self._checkpoints = Checkpoints(self.folder.checkpoints, sampler.policy, self._learner.optimizer)
+        self._checkpoints = Checkpoints(
+            self.folder.checkpoints, sampler.policy, self._learner.optimizer, team
+        )
         with needing_memory("loading a checkpoint", "Resume on a machine with more."):
             restored = self._checkpoints.restore(max(0, last_step(self.folder.metrics)))
         if restored is None and self.folder.model.exists() and self.folder.metrics.exists():
@@ -59,10 +61,6 @@ class Trainer:
             )
         self._position = self._saved = restored or Position()
         self._updates = 0  # that the weights had had when they last belonged to `_position`
-        if any(theirs != self._position for theirs in team.gather(self._position)):
-            raise InputError(
-                "The processes found different checkpoints. To resume, they need one run folder."
-            )
         if self._position.step > self.settings.steps:
             raise InputError(
                 f"steps is {self.settings.steps}, but the run is already at step {self._position.step}."

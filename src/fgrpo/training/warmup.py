@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fgrpo.errors import InputError, needing_memory
+from fgrpo.errors import needing_memory
 from fgrpo.policy.packing import Branches
 from fgrpo.policy.scoring import micro_batches, score
 from fgrpo.progress import progress
@@ -24,10 +24,8 @@ def warm_up(roller: Roller, problems: Sequence[Problem], settings: TrainSettings
     """When interrupted, it leaves a checkpoint under `root` to go on from."""
     policy, team = roller.sampler.policy, roller.team
     optimizer = Optimizer(policy, settings.sft_lr, settings.weight_decay, settings.max_grad_norm, team)
-    checkpoints = Checkpoints(root, policy, optimizer)
+    checkpoints = Checkpoints(root, policy, optimizer, team)
     start = done = (checkpoints.restore() or Position()).step
-    if len(set(team.gather(start))) > 1:
-        raise InputError("The processes found different checkpoints. To resume, they need one run folder.")
     try:
         with progress("warm-up", start, settings.sft_steps, team.leads) as advance:
             while done < settings.sft_steps:

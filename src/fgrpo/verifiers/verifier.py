@@ -166,9 +166,9 @@ class Verifier:
         seen.add(verdict.reward)
         if not (seen <= {0, 1} or seen <= {-1, 1}):
             raise InputError(
-                f"The verifier returned the rewards {sorted(seen)}, and only 0/1 or -1/+1 say by "
-                "themselves which "
-                "rollouts are correct. Set success_threshold, or return {'reward': ..., 'correct': ...}."
+                f"The verifier returned the rewards {sorted(seen)}, and only 0/1 or -1/+1 say by themselves "
+                "which rollouts are correct. Set success_threshold, "
+                "or return {'reward': ..., 'correct': ...}."
             )
         return replace(verdict, correct=verdict.reward == 1)
 
