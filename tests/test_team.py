@@ -43,7 +43,6 @@ def work(folder, out):
         "kl_coef": 0.1,
         "holdout": 1,
         "dynamic_sampling": True,
-        "rehearsal": 1,
     }
     busy |= {**shared, "verifier": odd, "lr": 1e-4, "log_to": "tensorboard"}
     fgrpo.train(**busy, out=out / "whole", steps=3)

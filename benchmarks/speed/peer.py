@@ -27,7 +27,7 @@ def train(clock: Clock, workload: Workload, continuous: bool, micro_batch: int) 
     render = Renderer(tokenizer, PromptSettings())
     size = workload.prompts * workload.group_size
     everything = load_problems(workload.data).problems
-    problems = draw(everything, (0, Purpose.DATA_ORDER), range(workload.prompts * (workload.steps + 2)))
+    problems = draw(everything, (0, Purpose.DATA_ORDER), 0, workload.prompts * (workload.steps + 2))
     rows = [{"prompt": render(problem).text, "number": n} for n, problem in enumerate(problems)]
 
     def reward(completions: list[str], completion_ids: list[list[int]], number: list[int], **_: Any) -> Any:

@@ -9,4 +9,3 @@ arms:
   grpo: {gamma: 0}
   matched-lr: {gamma: 0, lr_matching_gamma: 0.5}
   fgrpo: {gamma: 0.5}
-  ours: {gamma: 0, rehearsal: 0.875}

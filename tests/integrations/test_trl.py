@@ -10,14 +10,12 @@ import tiny
 import torch
 import trl
 from datasets import Dataset
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fgrpo
 from fgrpo import FgrpoError, InputError
 from fgrpo.cli.main import main
 from fgrpo.disk import read_rows
 from fgrpo.integrations.trl import FGRPOConfig, FGRPOTrainer, VerifierReward
-from fgrpo.objective.memory import WEIGHT, Result, Visit
 
 PROMPTS = Dataset.from_dict({"prompt": ["1+1=", "2+1=", "3+1=", "4+1="], "answer": ["2", "3", "4", "5"]})
 
@@ -129,8 +127,6 @@ def test_other_rewards_need_a_threshold(tmp_path):
         ({}, "Set focal_reward"),
         ({"focal_reward": "rigth"}, "Did you mean 'right'"),
         ({"focal_gamma": -1}, "focal_gamma"),
-        ({"focal_gamma": 0, "rehearsal": 1}, "Set focal_reward"),
-        ({"rehearsal": -1}, "rehearsal must be"),
     ],
 )
 def test_refusals(tmp_path, settings, message):
@@ -185,55 +181,6 @@ def test_lora_trains_and_the_report_draws_both_kinds_of_run(tmp_path, capsys):
     assert "Training curves" in (tmp_path / "ours" / "comparison.html").read_text()
 
 
-def check_rehearsal(folder, **settings):
-    """Hold the gradient that rehearsal adds to one update to its definition."""
-
-    def flat(completions, **_):  # so TRL's own loss has no gradient
-        return [1.0] * len(completions)
-
-    known = {(5, 6, 7): [(8, 9, 10), (11, 12, 13)], (9, 8, 7): [(5,)], (4, 4, 4): [(6, 7)]}
-    ours = trainer(folder, flat, rehearsal=1, temperature=0.7, max_grad_norm=0, **settings)
-    ours._rehearsal.memory.note([Visit(0)] * 3, [Result(*pair, 9) for pair in known.items()], 4)
-    found = []
-    hook = register_optimizer_step_pre_hook(lambda *_: found.append(tiny.gradient(ours.model)))
-    ours.train()
-    hook.remove()
-    model = tiny.model()
-    for prompt, solutions in known.items():
-        each = [tiny.naive_logprobs(model, list(prompt), list(s), 0.7).sum() for s in solutions]
-        length = ours.state.log_history[0]["completions/mean_length"]
-        (-WEIGHT * torch.stack(each).logsumexp(0) / (4 * length)).backward()
-    torch.testing.assert_close(found[0], tiny.gradient(model), atol=1e-5, rtol=1e-3)
-
-
-@pytest.mark.parametrize("passes", [1, 4])
-def test_rehearsal_adds_its_gradient(tmp_path, passes):
-    check_rehearsal(tmp_path, per_device_train_batch_size=16 // passes, gradient_accumulation_steps=passes)
-
-
-def test_rehearsal_retries_remembers_and_resumes(tmp_path):
-    asked = []
-
-    def hard(prompts, completion_ids, **_):
-        asked.append(prompts[::4])
-        return [float(prompt != "1+1=" and place % 4 == 0) for place, prompt in enumerate(prompts)]
-
-    settings = {"rehearsal": 0.5, "max_steps": 3, "save_strategy": "steps", "save_steps": 1}
-    settings["shuffle_dataset"] = False  # TRL shuffles an epoch otherwise after a resume
-    whole = trainer(tmp_path / "whole", hard, **settings)
-    whole.train()
-    assert [(len(batch), batch[0]) for batch in asked[1:]] == [(4, "1+1=")] * 2
-    assert [row["rehearsal/remembered"] for row in whole.state.log_history[:3]] == [0, 3, 3]
-    resumed = trainer(tmp_path / "resumed", hard, **settings)
-    resumed.train(str(first := tmp_path / "whole/checkpoint-1"))
-    last = [read_rows(tmp_path / name / "checkpoint-3/rehearsal.jsonl") for name in ("whole", "resumed")]
-    assert last[0] == last[1]
-    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
-    (first / "rehearsal.jsonl").unlink()
-    with pytest.raises(InputError, match=r"has no rehearsal\.jsonl"):
-        trainer(tmp_path / "resumed", hard, **settings).train(str(first))
-
-
 def test_a_group_split_over_two_processes(tmp_path):
     subprocess.run([*tiny.TORCHRUN, __file__, tmp_path], check=True, env=tiny.environment(), timeout=240)
     # Groups of 4 over processes of 6: the second group is half in each.
@@ -259,9 +206,6 @@ if __name__ == "__main__":
     result = {"used": trained(made), "logged": list(made._logs["advantages"])}
     result["our_trainer"] = "fgrpo.training.loop" in sys.modules
     Path(sys.argv[1], f"{made.accelerator.process_index}.json").write_text(json.dumps(result))
-    check_rehearsal(
-        sys.argv[1], per_device_train_batch_size=4, gradient_accumulation_steps=2, ddp_backend="gloo"
-    )
     if made.accelerator.is_main_process:  # as a callback would: it must not wait for the other process
         folder = Path(sys.argv[1])
         data = tiny.write_rows(folder / "one.jsonl", [{"question": "1+1=", "answer": 2}])

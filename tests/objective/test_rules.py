@@ -66,7 +66,6 @@ def test_a_baseline_comes_without_the_weight_unless_asked():
     chosen = [{}, {"algorithm": "maxrl"}, {"advantage": "a.py:f"}, {"algorithm": "maxrl", "gamma": 1}]
     assert [ObjectiveSettings.from_values(values).gamma for values in chosen] == [0.5, 0, 0, 1]
     assert TrainSettings(model="m", data="d", out="o", lr_matching_gamma=1).gamma == 0
-    assert [ObjectiveSettings(rehearsal=share).gamma for share in (0, 0.5)] == [0.5, 0]
 
 
 @pytest.mark.parametrize(

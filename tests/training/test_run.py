@@ -82,13 +82,7 @@ def test_config_records_the_run_and_repeats_it(train, tmp_path):
 # Six problems at four a step: step 3 ends an epoch, and steps 2 and 4 stop inside one.
 @pytest.mark.parametrize(
     ("stop", "more"),
-    [
-        (2, {"kl_coef": 0.1}),
-        (3, {}),
-        (4, {"dynamic_sampling": True}),
-        (2, {"lora_rank": 2, "kl_coef": 0.1}),
-        (2, {"rehearsal": 0.5, "group_size": 2}),
-    ],
+    [(2, {"kl_coef": 0.1}), (3, {}), (4, {"dynamic_sampling": True}), (2, {"lora_rank": 2, "kl_coef": 0.1})],
     ids=str,
 )
 def test_a_resumed_run_is_the_unbroken_run(train, tmp_path, sums, stop, more):

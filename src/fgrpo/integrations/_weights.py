@@ -14,7 +14,6 @@ class Weights(NamedTuple):
     rollouts: Tensor  # a weight for each
     success_rate: float
     mean: float  # over groups
-    correct: Tensor
 
 
 @dataclass
@@ -22,13 +21,12 @@ class Weigher:
     gamma: float
     threshold: float | None
     threshold_name: str  # as the host's users would set it
-    needs_correct: bool = False  # even at gamma 0
     _seen: set[float] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        if not (is_number(self.gamma) and self.gamma >= 0):
+        if not (_is_number(self.gamma) and self.gamma >= 0):
             raise InputError(f"focal_gamma must be a finite number from 0 up, not {self.gamma!r}.")
-        if self.threshold is not None and not is_number(self.threshold):
+        if self.threshold is not None and not _is_number(self.threshold):
             raise InputError(f"focal_threshold must be a finite number, not {self.threshold!r}.")
 
     def __call__(self, rewards: Tensor, groups: Tensor) -> Weights | None:
@@ -42,7 +40,7 @@ class Weigher:
         if self.threshold is None:
             self._seen = set(sorted({*self._seen, *rewards[scored].tolist()})[-5:])
             if not (self._seen <= {0, 1} or self._seen <= {-1, 1}):
-                if self.gamma == 0 and not self.needs_correct:
+                if self.gamma == 0:
                     return None
                 raise InputError(
                     f"Rewards such as {sorted(self._seen)} do not say which rollouts are correct, as 0/1 and "
@@ -52,8 +50,8 @@ class Weigher:
         counts = groups.bincount(scored.float())
         weights = focal_weight(groups.bincount(correct.float()) / counts.clamp(min=1), self.gamma)
         mean = weights[counts > 0].mean()
-        return Weights(weights[groups].to(device), float(correct.sum() / scored.sum()), float(mean), correct)
+        return Weights(weights[groups].to(device), float(correct.sum() / scored.sum()), float(mean))
 
 
-def is_number(value: object) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

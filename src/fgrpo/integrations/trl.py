@@ -13,16 +13,13 @@ from transformers import TrainerCallback
 
 from fgrpo.errors import FgrpoError, InputError, suggestion
 from fgrpo.integrations._grading import HostVerifier
-from fgrpo.integrations._weights import Weigher, is_number
-from fgrpo.objective.memory import FILE
+from fgrpo.integrations._weights import Weigher
 from fgrpo.sampling.completion import Completion, attempt
 
 try:
     import trl
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("TRL is not installed: pip install 'trl>=1.0,<1.21'") from error
-
-from fgrpo.integrations._trl_rehearsal import HostRehearsal
 
 __all__ = ["FGRPOConfig", "FGRPOTrainer", "VerifierReward"]
 
@@ -45,14 +42,8 @@ class FGRPOConfig(trl.GRPOConfig):
         default=None,
         metadata={"help": "Its least reward for a correct rollout. Not needed for 0/1 or -1/+1 rewards."},
     )
-    rehearsal: float = field(
-        default=0.0,
-        metadata={"help": "Retry unsolved problems, and rehearse this many solved ones for each in a batch."},
-    )
 
     def __post_init__(self) -> None:
-        if not (is_number(self.rehearsal) and self.rehearsal >= 0):
-            raise InputError(f"rehearsal must be a finite number from 0 up, not {self.rehearsal!r}.")
         _weigher(self)  # refuses a bad value before any model loads
         super().__post_init__()
 
@@ -75,11 +66,6 @@ class FGRPOTrainer(trl.GRPOTrainer):
         self._weigher = _weigher(focal)
         self._correctness = _column(self.reward_func_names, focal)
         self._gathered_rewards: Tensor | None = None
-        self._rehearsal = HostRehearsal(self, focal.rehearsal) if focal.rehearsal else None
-        if self._rehearsal:
-            for hook in ("_get_per_token_logps_and_entropies", "_load_optimizer_and_scheduler"):
-                _expect(hasattr(trl.GRPOTrainer, hook), f"has no {hook}")
-            self.add_callback(_SaveMemory(self._rehearsal))
         tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
         for function in self.reward_funcs:
             if isinstance(function, VerifierReward) and function.eos_token_ids is None:
@@ -90,22 +76,9 @@ class FGRPOTrainer(trl.GRPOTrainer):
         rewards = self._gathered_rewards = super()._calculate_rewards(*args, **kwargs)
         return rewards
 
-    def compute_loss(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = super().compute_loss(model, *args, **kwargs)
-        return loss + self._rehearsal.loss(model) if self._rehearsal and self.model.training else loss
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if self._rehearsal and checkpoint:
-            if not Path(checkpoint, FILE).exists():
-                raise InputError(f"{checkpoint} has no {FILE}. Resume it without rehearsal, or start anew.")
-            self._rehearsal.memory.load(Path(checkpoint))
-
-    def _generate_and_score_completions(self, inputs: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self._gathered_rewards = None
-        rehearsal = self._rehearsal if self.model.training else None
-        rows = rehearsal.with_retries(inputs) if rehearsal else inputs
-        batch = super()._generate_and_score_completions(rows, *args, **kwargs)
+        batch = super()._generate_and_score_completions(*args, **kwargs)
         # The rewards are every process's, so each group is whole here. The advantages are only this one's.
         rewards: Any = self._gathered_rewards
         _expect(isinstance(rewards, Tensor) and "advantages" in batch, "no longer calls the hooks as it did")
@@ -130,10 +103,6 @@ class FGRPOTrainer(trl.GRPOTrainer):
         values = {"success_rate": weights.success_rate, "weight": weights.mean, "gamma": self._weigher.gamma}
         for name, value in values.items():
             self._metrics[mode][f"focal/{name}"].append(value)
-        if rehearsal:
-            scored = ~rewards[:, self._correctness].isnan()
-            for name, value in rehearsal.note(batch, weights.correct, scored).items():
-                self._metrics[mode][f"rehearsal/{name}"].append(value)
         return batch
 
 
@@ -194,26 +163,15 @@ class _SaveHistory(TrainerCallback):
             state.save_to_json(str(Path(args.output_dir) / "trainer_state.json"))
 
 
-class _SaveMemory(TrainerCallback):
-    def __init__(self, rehearsal: HostRehearsal) -> None:
-        self._memory = rehearsal.memory
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.should_save:
-            self._memory.save(Path(args.output_dir, f"checkpoint-{state.global_step}"))
-
-
 def _weigher(config: Any) -> Weigher:
-    return Weigher(
-        config.focal_gamma, config.focal_threshold, "FGRPOConfig's focal_threshold", config.rehearsal > 0
-    )
+    return Weigher(config.focal_gamma, config.focal_threshold, "FGRPOConfig's focal_threshold")
 
 
 def _column(names: list[str], config: Any) -> int | None:
-    """Which reward function means correct. With gamma 0 and no rehearsal, none need be named."""
+    """Which reward function means correct. With gamma 0, none need be named."""
     chosen, listed = config.focal_reward, ", ".join(map(repr, names))
     if chosen is None:
-        if len(names) > 1 and (config.focal_gamma or config.rehearsal):
+        if len(names) > 1 and config.focal_gamma:
             raise InputError(f"Set focal_reward to the reward function that means correct, among {listed}.")
         return 0 if len(names) == 1 else None
     chosen = getattr(chosen, "__name__", chosen)

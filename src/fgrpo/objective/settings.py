@@ -48,8 +48,6 @@ class ObjectiveSettings(Settings):
     """The preset of advantage, surrogate, ratio bounds and aggregation."""
     gamma: float | str = 0.5
     """Exponent of the focal weight, or STEP:VALUE,STEP:VALUE. 0 is none, and the default for a baseline."""
-    rehearsal: float = Field(0.0, ge=0)
-    """Retry unsolved problems, and rehearse this many solved ones for each in a batch. We tested 0.875."""
     advantage: str | None = None
     """Replaces the preset's rule: standardized, centered, maxrl, pass_at_k, smoothed or FILE.py:FUNCTION."""
     surrogate: Surrogate | None = None
@@ -83,10 +81,8 @@ class ObjectiveSettings(Settings):
     @classmethod
     def _baselines_come_plain(cls, values: Any) -> Any:
         own_rule = values.get("advantage") not in (None, "standardized", "centered")
-        instead = any(
-            str(values.get(key, 0)) not in ("0", "0.0") for key in ("lr_matching_gamma", "rehearsal")
-        )
-        plain = own_rule or instead or values.get("algorithm", "grpo") not in _FOCAL
+        control = str(values.get("lr_matching_gamma", 0)) not in ("0", "0.0")
+        plain = own_rule or control or values.get("algorithm", "grpo") not in _FOCAL
         return {"gamma": 0, **values} if plain else values
 
     @field_validator("advantage", mode="before")

@@ -16,8 +16,6 @@ class Purpose(IntEnum):
     DATA_ORDER = 3
     WARM_UP = 4
     DEMONSTRATIONS = 5
-    RETRIES = 6
-    REHEARSAL = 7
 
 
 class SamplingSettings(Settings):

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 from fgrpo.disk import FORMAT_VERSION, check_format, discard, replacing
 from fgrpo.errors import InputError, summarise
-from fgrpo.objective.memory import Memory
 from fgrpo.policy.policy import Policy
 from fgrpo.policy.storage import restore_weights, save_policy
 from fgrpo.team import Team
@@ -36,7 +35,6 @@ class Checkpoints:
     policy: Policy
     optimizer: torch.optim.Optimizer
     team: Team
-    memory: Memory | None = None
 
     def save(self, position: Position, keep: int) -> None:
         moments = {
@@ -49,8 +47,6 @@ class Checkpoints:
         with replacing(self.root / f"step-{position.step:06d}") as draft:
             save_policy(self.policy, draft)
             save_file(moments, draft / _MOMENTS)
-            if self.memory is not None:
-                self.memory.save(draft)
             files = sorted(path for path in draft.iterdir() if path.is_file())
             state = {**asdict(position), "checksums": {path.name: _checksum(path) for path in files}}
             (draft / _STATE).write_text(json.dumps({"format_version": FORMAT_VERSION, **state}))
@@ -103,8 +99,6 @@ class Checkpoints:
             name, _, kind = key.rpartition("/")
             saved["state"].setdefault(places[name], {})[kind] = value
         self.optimizer.load_state_dict(saved)
-        if self.memory is not None:
-            self.memory.load(folder)
 
 
 class _Damaged(Exception):

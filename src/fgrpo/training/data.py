@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -77,7 +77,7 @@ def _report_overlap(train: ProblemSet, held_out: ProblemSet, settings: TrainSett
     met = train.problems
     if train.generated:  # too many to make, so those that the run will draw
         count = min(settings.steps * settings.prompts_per_step, _MOST_COMPARED)
-        met = draw(met, (settings.seed, Purpose.DATA_ORDER), range(count))
+        met = draw(met, (settings.seed, Purpose.DATA_ORDER), 0, count)
     keys = {problem.key for problem in met}
     if shared := [problem.id for problem in held_out.problems if problem.key in keys]:
         log.warning(
@@ -123,10 +123,10 @@ def longest_rollout(problems: ProblemSet, render: Renderer, max_new_tokens: int,
     return length + max_new_tokens
 
 
-def draw(problems: Sequence[Problem], stream: tuple[int, ...], places: Iterable[int]) -> list[Problem]:
-    """The items at these places of an endless run of shuffled epochs."""
-    found = (divmod(place, len(problems)) for place in places)
-    return [problems[int(_order(len(problems), (*stream, epoch))[index])] for epoch, index in found]
+def draw(problems: Sequence[Problem], stream: tuple[int, ...], start: int, count: int) -> list[Problem]:
+    """Items `start` onward of an endless run of shuffled epochs."""
+    places = (divmod(index, len(problems)) for index in range(start, start + count))
+    return [problems[int(_order(len(problems), (*stream, epoch))[place])] for epoch, place in places]
 
 
 @lru_cache(maxsize=2)

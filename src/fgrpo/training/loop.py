@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from fgrpo.disk import append_rows, flush
 from fgrpo.errors import Diverged, InputError, needing_memory
 from fgrpo.evaluation.solutions import retention
 from fgrpo.evaluation.trajectories import RareSet
-from fgrpo.objective.memory import Visit
 from fgrpo.objective.rules import Rule
 from fgrpo.progress import progress
 from fgrpo.sampling.groups import Group, Roller
@@ -26,7 +24,6 @@ from fgrpo.training.folder import RunFolder, last_step, rewind
 from fgrpo.training.health import Health
 from fgrpo.training.heldout import evaluate_held_out
 from fgrpo.training.metrics import batch_metrics, rollout_rows
-from fgrpo.training.rehearsal import Rehearsal
 from fgrpo.training.settings import TrainSettings
 from fgrpo.training.trackers import tracking
 from fgrpo.training.update import Learner
@@ -52,12 +49,9 @@ class Trainer:
         # Built first, because it takes the starting weights as the KL reference.
         self._learner = Learner(sampler.policy, self.settings, sampler.max_new_tokens, team)
         self._health = Health(self.settings.idle_steps)
-        policy, optimizer = sampler.policy, self._learner.optimizer
-        self._rehearsal = (
-            Rehearsal(policy, optimizer, self.settings, team) if self.settings.rehearsal else None
+        self._checkpoints = Checkpoints(
+            self.folder.checkpoints, sampler.policy, self._learner.optimizer, team
         )
-        memory = self._rehearsal.memory if self._rehearsal else None
-        self._checkpoints = Checkpoints(self.folder.checkpoints, policy, optimizer, team, memory)
         with needing_memory("loading a checkpoint", "Resume on a machine with more."):
             restored = self._checkpoints.restore(max(0, last_step(self.folder.metrics)))
         if restored is None and self.folder.model.exists() and self.folder.metrics.exists():
@@ -154,7 +148,7 @@ class Trainer:
     def _step(self) -> dict[str, Any]:
         settings, step = self.settings, self._position.step + 1
         began = time.perf_counter()
-        visits, groups = self._sample(step)
+        groups = self._sample(step)
         sampled = credit(groups, settings, step, self.roller.sampler.max_new_tokens, self.rule)
         batch = sampled
         if settings.dynamic_sampling:
@@ -170,38 +164,24 @@ class Trainer:
         self._health.observe(sampled, metrics)
         with uninterrupted():
             metrics |= self._learner.update(batch, step)
-            if self._rehearsal:
-                metrics |= self._rehearsal.rehearse(groups, step)
             metrics = {"seconds": time.perf_counter() - began, **metrics, "gamma": settings.gamma_at(step)}
             self._append(self.folder.metrics, [{"step": step, **metrics}])
-            if self._rehearsal:
-                self._rehearsal.remember(visits, groups)
-            self._position = Position(step, visits[-1].problem + 1)
+            self._position = Position(step, self._position.problems_drawn + len(groups))
             self._updates = self._learner.optimizer.updates
         return metrics
 
-    def _sample(self, step: int) -> tuple[list[Visit], list[Group]]:
+    def _sample(self, step: int) -> list[Group]:
         """One batch; under dynamic sampling, more until they hold a batch's worth of mixed groups."""
         settings, size = self.settings, self.settings.prompts_per_step
-        retries = self._rehearsal.memory.retries if self._rehearsal else []
-        # A problem goes by its place in the run's data order.
-        coming = chain(retries, map(Visit, count(self._position.problems_drawn)))
-        visits: list[Visit] = []
         groups: list[Group] = []
         for _ in range(settings.dynamic_sampling_rounds if settings.dynamic_sampling else 1):
-            visits += (batch := list(islice(coming, size)))
-            order = (settings.seed, Purpose.DATA_ORDER)
-            problems = draw(self.data.train.problems, order, [visit.problem for visit in batch])
-            streams = [
-                (settings.seed, Purpose.RETRIES, place, retry)
-                if retry
-                else (settings.seed, Purpose.ROLLOUTS, place)
-                for place, retry, _ in batch
-            ]
+            first = self._position.problems_drawn + len(groups)
+            problems = draw(self.data.train.problems, (settings.seed, Purpose.DATA_ORDER), first, size)
+            streams = [(settings.seed, Purpose.ROLLOUTS, first + index) for index in range(size)]
             groups += self.roller.roll(problems, settings.group_size, streams, step)
             if sum(group.mixed for group in groups) >= size:
                 break
-        return visits, groups
+        return groups
 
     def _evaluate(self) -> dict[str, float]:
         """Write an evaluation down, and return it under the trackers' names."""

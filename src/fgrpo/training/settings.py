@@ -55,9 +55,6 @@ class OptimizerSettings(Settings):
     def peak_lr(self) -> float:
         return self.lr * matched_rate(self.lr_matching_gamma) if self.lr_matching_gamma else self.lr
 
-    def lr_at(self, step: int) -> float:
-        return self.peak_lr * min(1, step / max(1, self.lr_warmup_steps))
-
 
 class WarmUpSettings(Settings):
     """Supervised warm-up (mazes)"""

@@ -94,7 +94,7 @@ class Learner:
         mini_batches = [self._plan([batch[index] for index in cut]) for cut in cuts if len(cut)]
         self._score_fixed_policies(mini_batches)
 
-        lr = settings.lr_at(step)
+        lr = settings.peak_lr * min(1, step / max(1, settings.lr_warmup_steps))
         sums: Counter[str] = Counter()
         norms: list[float] = []
         for passes in mini_batches:

@@ -44,7 +44,7 @@ def warm_up(roller: Roller, problems: Sequence[Problem], settings: TrainSettings
 @needing_memory("warming up", "Lower micro_batch_tokens.")
 def _backward(roller: Roller, problems: Sequence[Problem], settings: TrainSettings, step: int) -> float:
     policy, team, size = roller.sampler.policy, roller.team, settings.sft_batch_size
-    drawn = draw(problems, (settings.seed, Purpose.WARM_UP), range(step * size, (step + 1) * size))
+    drawn = draw(problems, (settings.seed, Purpose.WARM_UP), step * size, size)
     rng = np.random.default_rng((settings.seed, Purpose.DEMONSTRATIONS, step))
     batch = [
         Branches(prompt, [paths[int(rng.integers(len(paths)))]]) for prompt, paths in solutions(roller, drawn)
