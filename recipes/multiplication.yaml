@@ -12,4 +12,3 @@ prompts_per_step: 4
 group_size: 8
 max_new_tokens: 24
 lr: 2e-5
-gamma: 0.5

@@ -16,6 +16,10 @@ def stored_name(value: Any) -> Any:
     return IN_PYTHON + getattr(value, "__name__", type(value).__name__) if callable(value) else value
 
 
+def in_file(name: str) -> bool:
+    return ".py:" in name
+
+
 def load_function(spec: str, role: str) -> Callable[..., Any]:
     """Run the file of `FILE.py:FUNCTION`, and return the function."""
     file, _, name = spec.rpartition(":")

@@ -65,7 +65,8 @@ def test_the_matched_rate_is_the_weights_mean_over_the_size_of_advantages(gamma)
 def test_a_baseline_comes_without_the_weight_unless_asked():
     chosen = [{}, {"algorithm": "maxrl"}, {"advantage": "a.py:f"}, {"algorithm": "maxrl", "gamma": 1}]
     assert [ObjectiveSettings.from_values(values).gamma for values in chosen] == [0.5, 0, 0, 1]
-    assert TrainSettings(model="m", data="d", out="o", lr_matching_gamma=1).gamma == 0
+    for written, gamma in {1: 0, "0.5": 0, 0: 0.5, "0.00": 0.5, "0e0": 0.5}.items():
+        assert TrainSettings(model="m", data="d", out="o", lr_matching_gamma=written).gamma == gamma
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_the_comparison(pair):
     assert [before.id for before, _ in changed.gained] == ["<b>5"]
     # The other model draws none of 1, 2 or 3 successes among 16 samples, or of 12.
     assert changed.lost_by_chance == pytest.approx(1 / 2 + 8 * 7 / (16 * 15) + 8 * 7 * 6 / (16 * 15 * 14))
-    assert (compared.subsample, compared.tested_ks) == (2, [1, 2])
+    assert compared.tested_ks == [1, 2]
 
 
 def test_the_table_and_a_page_that_needs_nothing_else(pair, tmp_path, capsys):

@@ -33,8 +33,7 @@ class Comparison:
     problems: int
     difference: Estimate  # at k = 1, 2, 3..., with the bootstrap over problems
     crossover: int | None
-    subsample: int  # the paper's test draws this many samples; 0 if it does not apply
-    tested_ks: list[int]
+    tested_ks: list[int]  # by the paper's test; none if it does not apply
     test: Estimate | None  # at those k
 
 
@@ -68,9 +67,7 @@ def compare(pairs: Sequence[Pair]) -> Comparison:
     if size:
         base = subsampled([p.base.counts(p.keys) for p in pairs], size, ks, seed=0)
         test = subsampling_test(base, subsampled([p.other.counts(p.keys) for p in pairs], size, ks, seed=1))
-    return Comparison(
-        sum(len(p.keys) for p in pairs), difference, crossover(difference.value), size, ks, test
-    )
+    return Comparison(sum(len(p.keys) for p in pairs), difference, crossover(difference.value), ks, test)
 
 
 def turnover(paired: Pair) -> Turnover:

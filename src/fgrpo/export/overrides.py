@@ -8,6 +8,7 @@ from fgrpo.policy.settings import PromptSettings
 from fgrpo.policy.source import model_source
 from fgrpo.tasks.settings import ColumnSettings
 from fgrpo.training.settings import OptimizerSettings, TrainSettings
+from fgrpo.usercode import in_file
 from fgrpo.verifiers.settings import VerifierSettings
 
 # A setting in neither set is refused unless it has its default, so that a new one is never just dropped.
@@ -81,7 +82,7 @@ def check_expressible(settings: TrainSettings) -> None:
 
 
 def custom_verifier(settings: TrainSettings) -> bool:
-    return ".py:" in (settings.verifier or "")
+    return in_file(settings.verifier or "")
 
 
 def overrides(

@@ -62,11 +62,7 @@ def export(settings: TrainSettings) -> Path:
         render = _renderer(settings)
         if render and (limit := settings.max_prompt_tokens):
             data = data.each(lambda problems: short_enough(problems, render, limit))
-        draws = (
-            settings.steps
-            * settings.prompts_per_step
-            * (settings.dynamic_sampling_rounds if settings.dynamic_sampling else 1)
-        )
+        draws = settings.steps * settings.prompts_per_step * settings.most_rounds
         train = data.train.first(draws if data.train.generated else None)
         if len(train) < settings.prompts_per_step:
             raise InputError(

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from fgrpo.errors import suggestion
 from fgrpo.objective.schedule import Schedule
 from fgrpo.settings import Settings
-from fgrpo.usercode import IN_PYTHON, stored_name
+from fgrpo.usercode import IN_PYTHON, in_file, stored_name
 
 Advantage = Literal["standardized", "centered"]
 ADVANTAGES = ("standardized", "centered", "maxrl", "pass_at_k", "smoothed")
@@ -45,7 +45,7 @@ class ObjectiveSettings(Settings):
     algorithm: Literal["grpo", "dapo", "cispo", "dr_grpo", "maxrl", "pass_at_k", "differential_smoothing"] = (
         "grpo"
     )
-    """The preset of advantage, surrogate, ratio bounds and aggregation."""
+    """The preset of advantage, surrogate, ratio bounds and aggregation. grpo is F-GRPO unless gamma is 0."""
     gamma: float | str = 0.5
     """Exponent of the focal weight, or STEP:VALUE,STEP:VALUE. 0 is none, and the default for a baseline."""
     advantage: str | None = None
@@ -81,7 +81,10 @@ class ObjectiveSettings(Settings):
     @classmethod
     def _baselines_come_plain(cls, values: Any) -> Any:
         own_rule = values.get("advantage") not in (None, "standardized", "centered")
-        control = str(values.get("lr_matching_gamma", 0)) not in ("0", "0.0")
+        try:
+            control = float(values.get("lr_matching_gamma", 0)) != 0  # a recipe's numbers are still text
+        except (TypeError, ValueError, OverflowError):
+            control = False  # the field itself refuses it
         plain = own_rule or control or values.get("algorithm", "grpo") not in _FOCAL
         return {"gamma": 0, **values} if plain else values
 
@@ -89,7 +92,7 @@ class ObjectiveSettings(Settings):
     @classmethod
     def _known_rule(cls, value: Any) -> Any:
         name = stored_name(value)
-        if isinstance(name, str) and not (name in ADVANTAGES or ".py:" in name or name.startswith(IN_PYTHON)):
+        if isinstance(name, str) and not (name in ADVANTAGES or in_file(name) or name.startswith(IN_PYTHON)):
             hint = suggestion(name, ADVANTAGES)
             raise ValueError(f"must be {', '.join(ADVANTAGES)} or FILE.py:FUNCTION{hint and '.'}{hint}")
         return name

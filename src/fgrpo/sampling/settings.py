@@ -26,7 +26,7 @@ class SamplingSettings(Settings):
     temperature: float = Field(1.0, ge=0)
     """0 is greedy, for evaluation only. The model's own top-k, top-p and penalties are never applied."""
     sampling_batch_size: int = Field(64, ge=1)
-    """Completions decoded together. It sets memory use and leaves the samples as they are."""
+    """Completions decoded together. It sets memory use, and changes samples only through rounding."""
 
 
 class DecodingSettings(Settings):

@@ -141,9 +141,9 @@ class Trainer:
         ):
             yield record
 
-    def _append(self, log: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    def _append(self, path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         if self._leads:
-            append_rows(log, rows)
+            append_rows(path, rows)
 
     def _step(self) -> dict[str, Any]:
         settings, step = self.settings, self._position.step + 1
@@ -174,7 +174,7 @@ class Trainer:
         """One batch; under dynamic sampling, more until they hold a batch's worth of mixed groups."""
         settings, size = self.settings, self.settings.prompts_per_step
         groups: list[Group] = []
-        for _ in range(settings.dynamic_sampling_rounds if settings.dynamic_sampling else 1):
+        for _ in range(settings.most_rounds):
             first = self._position.problems_drawn + len(groups)
             problems = draw(self.data.train.problems, (settings.seed, Purpose.DATA_ORDER), first, size)
             streams = [(settings.seed, Purpose.ROLLOUTS, first + index) for index in range(size)]

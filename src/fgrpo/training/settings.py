@@ -18,7 +18,7 @@ class RunSettings(Settings):
     data: str = Field(min_length=1)
     """The training problems: a file, a hub dataset NAME[:CONFIG][@SPLIT], reasoning-gym:TASK or maze:SIZE."""
     out: str = Field(min_length=1)
-    """The run's folder."""
+    """The output folder."""
     steps: int = Field(100, ge=0)
     """Batches to sample and learn from."""
     prompts_per_step: int = Field(8, ge=1)
@@ -36,6 +36,11 @@ class RunSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the data order, the samples and any new weights."""
 
+    @property
+    def most_rounds(self) -> int:
+        """Batches that one step may draw."""
+        return self.dynamic_sampling_rounds if self.dynamic_sampling else 1
+
 
 class OptimizerSettings(Settings):
     """Optimizer"""
@@ -43,7 +48,7 @@ class OptimizerSettings(Settings):
     lr: float = Field(1e-6, ge=0)
     """AdamW's learning rate. LoRA usually needs ten times that of full fine-tuning."""
     lr_matching_gamma: float = Field(0.0, ge=0)
-    """A control: lower lr as much as the focal weight at this gamma shrinks advantages on average."""
+    """A control: lower lr as much as the weight at this gamma shrinks advantages. gamma defaults to 0."""
     lr_warmup_steps: int = Field(0, ge=0)
     """Steps over which the learning rate rises to lr; it then stays there."""
     weight_decay: float = Field(0.01, ge=0)
@@ -79,7 +84,7 @@ class MonitorSettings(Settings):
     eval_at_start: bool = True
     """Evaluate before the first step too."""
     eval_samples: int = Field(8, ge=1)
-    """Samples of each held-out problem, and so the largest k."""
+    """Samples of each held-out problem, and so the largest k. A maze model is scored exactly, without any."""
     eval_limit: int | None = Field(None, ge=1)
     """Evaluate on only the first so many held-out problems."""
     rare_trajectories: str | None = None

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Self
 
 from fgrpo.errors import InputError, suggestion
-from fgrpo.usercode import load_function
+from fgrpo.usercode import in_file, load_function
 from fgrpo.verifiers.choice import ChoiceGrader
 from fgrpo.verifiers.custom import CustomGrader, RewardFunction
 from fgrpo.verifiers.gym import GymGrader
@@ -178,7 +178,7 @@ def _build(rule: str | RewardFunction, settings: VerifierSettings) -> Grader:
         return CustomGrader(rule)
     if rule in _BUILT_IN:
         return _BUILT_IN[rule](settings)
-    if ".py:" not in rule:
+    if not in_file(rule):
         raise InputError(
             f"The verifier is {', '.join(_BUILT_IN)} or FILE.py:FUNCTION, not "
             f"{rule!r}.{suggestion(rule, _BUILT_IN)}"
