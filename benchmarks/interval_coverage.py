@@ -9,8 +9,8 @@ import argparse
 import numpy as np
 from scipy.special import expit, logit
 
-from fgrpo.evaluation.passk import exact_pass_at_k, pass_curves
-from fgrpo.evaluation.statistics import level, paired_bootstrap
+from fgrpo.analysis.passk import exact_pass_at_k, pass_curves
+from fgrpo.analysis.statistics import mean_interval, paired_bootstrap
 
 POPULATIONS = {"hard": (0.2, 1.5), "mixed": (0.4, 0.4), "easy": (1.2, 0.4)}  # beta laws of the success rate
 SAMPLES, KS = 64, np.array([1, 8, 64])
@@ -31,7 +31,7 @@ def coverage(population: str, problems: int, trials: int, benchmarks: int = 1) -
         drawn = rng.integers(len(base), size=(benchmarks, problems))
         before = [curves(base[chosen]) for chosen in drawn]
         changes = [curves(trained[chosen]) - own for chosen, own in zip(drawn, before, strict=True)]
-        score, change = level(before), paired_bootstrap(changes, draws=1000)
+        score, change = mean_interval(before), paired_bootstrap(changes, draws=1000)
         covered[0] += (score.low <= truth) & (truth <= score.high)
         covered[1] += (change.low <= trained_truth - truth) & (trained_truth - truth <= change.high)
     return covered / trials

@@ -1,4 +1,4 @@
-"""Kill `train`, `eval` and `sweep` at random moments, continue them, and compare with unbroken ones.
+"""Kill `train`, `eval` and `sweep` at random moments, continue them, and compare with uninterrupted ones.
 
     python benchmarks/kills.py [--train 60] [--eval 20] [--sweep 10] [--signal KILL] [--seed 0]
 
@@ -23,11 +23,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import psutil
 import transformers.models.gpt2.modeling_gpt2  # noqa: F401
 
-import fgrpo.report.study
+import fgrpo.reporting.study
 import fgrpo.training.run  # noqa: F401
 from fgrpo.cli.main import main as fgrpo_main
-from fgrpo.disk import read_rows
-from fgrpo.report import page
+from fgrpo.reporting import page
+from fgrpo.storage.files import read_rows
 
 RECIPE = """
 model: maze:small

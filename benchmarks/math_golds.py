@@ -8,10 +8,9 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
-from fgrpo.sampling.completion import Completion, attempt
+from fgrpo.tasks.registry import create_verifier
 from fgrpo.tasks.sources import load_problems
 from fgrpo.verifiers.settings import VerifierSettings
-from fgrpo.verifiers.verifier import Verifier
 
 SOURCES = (
     *("gsm8k_train.jsonl", "gsm8k_test.jsonl", "math500.jsonl", "aime24.jsonl", "aime24_verl.parquet"),
@@ -55,15 +54,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     lines = ["| File | Golds | Unreadable | Equivalent accepted | Changed refused |", "|---|---|---|---|---|"]
-    with Verifier(VerifierSettings()) as verifier:
+    with create_verifier(VerifierSettings()) as verifier:
         for name in SOURCES:
             problems = load_problems(f"{Path(name).stem}={folder / name}").problems
             forms = [(rewritten(str(p.answer)), changed(str(p.answer))) for p in problems]
             attempts = [
-                [attempt(problem, Completion(rf"So $\boxed{{{form}}}$.")) for form in pair]
+                [problem.attempt(rf"So $\boxed{{{form}}}$.") for form in pair]
                 for problem, pair in zip(problems, forms, strict=True)
             ]
-            unreadable = sum(verifier.unusable([attempt(problem) for problem in problems]))
+            unreadable = sum(verifier.ungradable([problem.attempt() for problem in problems]))
             verdicts = [(same.correct, not other.correct) for same, other in verifier.grade(attempts)]
             for problem, pair, good in zip(problems, forms, verdicts, strict=True):
                 for fault, form, fine in zip(("refused", "accepted"), pair, good, strict=True):

@@ -8,15 +8,15 @@ import torch
 from speed.engine import peak_memory
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fgrpo.policy.paths import choose_path
-from fgrpo.policy.policy import Policy
-from fgrpo.policy.prompts import Prompt
-from fgrpo.sampling.completion import Completion
-from fgrpo.sampling.groups import Group
-from fgrpo.tasks.problem import Problem
-from fgrpo.training.credit import credit
+from fgrpo.data.problem import Problem
+from fgrpo.model.capabilities import detect_capabilities
+from fgrpo.model.conversation import Prompt
+from fgrpo.model.policy import Policy
+from fgrpo.rollout.collector import Group
+from fgrpo.rollout.rollout import Rollout
+from fgrpo.training.advantages import ScoredGroup
 from fgrpo.training.settings import TrainSettings
-from fgrpo.training.update import Learner
+from fgrpo.training.setup import create_learner
 from fgrpo.verifiers.verdict import Verdict
 
 VOCABULARY, PROMPT, GROUP = 151_936, 100, 4
@@ -30,19 +30,22 @@ def peak(budget: int, length: int) -> tuple[int, int]:
     config = AutoConfig.for_model("qwen2", vocab_size=VOCABULARY, tie_word_embeddings=True, **shape, **heads)
     model = AutoModelForCausalLM.from_config(config).to("cuda" if torch.cuda.is_available() else "cpu")
     policy = Policy(model, range(VOCABULARY))  # of the tokenizer, only its length is asked for
-    choose_path(policy, PROMPT + length)
+    detect_capabilities(policy, PROMPT + length)
     settings = TrainSettings(model="m", data="d", out="o", micro_batch_tokens=budget)
-    learner = Learner(policy, settings, length)
-    learner.optimizer.apply(0)
+    learner = create_learner(policy, settings, length)
+    learner.optimizer.apply(0, 0)
     resting = peak_memory()
     rng = np.random.default_rng(0)
     group = Group(
         Problem("0", "", None),
         Prompt("", rng.integers(VOCABULARY, size=PROMPT).tolist()),
-        [Completion("", True, row) for row in rng.integers(VOCABULARY, size=(GROUP, length)).tolist()],
+        [
+            Rollout("", "stop", row, loss_mask=[True] * length)
+            for row in rng.integers(VOCABULARY, size=(GROUP, length)).tolist()
+        ],
         [Verdict.binary(index == 0) for index in range(GROUP)],
     )
-    learner.update(credit([group], settings, 1, length), 1)
+    learner.update([ScoredGroup(group, [1.5, -0.5, -0.5, -0.5], 1, False)], 1)
     return resting, peak_memory()
 
 

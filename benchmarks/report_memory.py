@@ -9,10 +9,11 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from fgrpo.disk import append_rows, write_config, write_rows
+from fgrpo.data.problem import Problem
 from fgrpo.evaluation import store
-from fgrpo.sampling.completion import Completion
-from fgrpo.tasks.problem import Problem
+from fgrpo.rollout.rollout import Rollout
+from fgrpo.storage.files import append_rows, write_rows
+from fgrpo.storage.folders import write_config
 from fgrpo.verifiers.verdict import Verdict
 
 
@@ -28,7 +29,7 @@ def write(folder: Path, rates: np.ndarray, rng: np.random.Generator) -> None:
             for i, right in enumerate((rng.random(1024) < rate).tolist())
         ]
         rows = (
-            store.sample_row("large", problem, i, Completion(rng.bytes(1024).hex()), v)
+            store.sample_row("large", problem, i, Rollout(rng.bytes(1024).hex()), v)
             for i, v in enumerate(verdicts)
         )
         append_rows(folder / store.SAMPLES, rows)

@@ -2,7 +2,7 @@
 
     python benchmarks/study_results.py
 
-A table follows a comment in the page: `<!-- STUDY -->` for the scores, or `<!-- STUDY: A less B; ... -->`.
+A table follows a comment in the page: `<!-- STUDY -->` for the scores, or `<!-- STUDY: A minus B; ... -->`.
 """
 
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from fgrpo.report.study import read_summary
+from fgrpo.reporting.study import read_summary
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/results.md"
@@ -23,8 +23,8 @@ def study(name):
 
 def with_tables(text):
     def table(found):
-        pairs = [pair.split(" less ") for pair in found[3].split("; ")] if found[3] else None
-        made = study(found[2]).differences(pairs) if pairs else study(found[2]).levels()
+        pairs = [pair.split(" minus ") for pair in found[3].split("; ")] if found[3] else None
+        made = study(found[2]).differences(pairs) if pairs else study(found[2]).scores()
         rows = [f"| {' | '.join(row)} |\n" for row in [made.header, *made.rows]]
         return "".join([found[1], rows[0], "|---" * len(made.header) + "|\n", *rows[1:]])
 

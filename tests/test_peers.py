@@ -13,14 +13,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fgrpo
-from fgrpo.policy.packing import Branches
-from fgrpo.policy.paths import choose_path
-from fgrpo.policy.prompts import Renderer
-from fgrpo.policy.scoring import score
-from fgrpo.policy.settings import PromptSettings, RuntimeSettings
-from fgrpo.policy.storage import load_policy
-from fgrpo.sampling.local import LocalSampler, Request
-from fgrpo.tasks.problem import Problem
+from fgrpo.data.problem import Problem
+from fgrpo.model.capabilities import detect_capabilities
+from fgrpo.model.loading import load_policy
+from fgrpo.model.logprobs import token_logprobs
+from fgrpo.model.packing import PromptGroup
+from fgrpo.model.prompts import PromptRenderer
+from fgrpo.model.settings import PromptSettings, RuntimeSettings
+from fgrpo.rollout.local import LocalSampler
 
 pytestmark = pytest.mark.slow
 
@@ -30,19 +30,23 @@ pytestmark = pytest.mark.slow
 def test_a_hub_model_shares_prefixes_and_keeps_its_own_logprobs(name):
     policy = load_policy(RuntimeSettings(device="cpu"), name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    assert choose_path(policy, 200) is None
-    render = Renderer(policy.tokenizer, PromptSettings())
+    assert detect_capabilities(policy, 200) is None
+    render = PromptRenderer(policy.tokenizer, PromptSettings())
     prompts = [
         render(Problem("0", text, None)).tokens
         for text in ("What is 17 * 6?", "Name a colour, then say why you chose it.")
     ]
-    groups = LocalSampler(policy, 16, 0.8).sample([Request(prompt, range(3), (0,)) for prompt in prompts])
+    groups = tiny.sample(
+        LocalSampler(policy, 16, 0.8), [tiny.request(prompt, range(3), (0,)) for prompt in prompts]
+    )
     batch = [
-        Branches(prompt, [c.tokens for c in group]) for prompt, group in zip(prompts, groups, strict=True)
+        PromptGroup(prompt, [c.tokens for c in group]) for prompt, group in zip(prompts, groups, strict=True)
     ]
     expected = [tiny.naive_logprobs(model, prompt, c, 0.8) for prompt, cs in batch for c in cs]
-    torch.testing.assert_close(score(policy, batch, 0.8).logprobs, torch.cat(expected), atol=1e-3, rtol=0)
-    sampled = [completion.logprob for group in groups for completion in group]
+    torch.testing.assert_close(
+        token_logprobs(policy, batch, 0.8).logprobs, torch.cat(expected), atol=1e-3, rtol=0
+    )
+    sampled = [sum(completion.logprobs) for group in groups for completion in group]
     assert sampled == pytest.approx([row.sum().item() for row in expected], abs=1e-2)
 
 
@@ -56,6 +60,7 @@ def train_with(tracker, tmp_path, environment):
         "check": True,
     }
     done = subprocess.run([sys.executable, "-m", "fgrpo", "train", *flags], **options)
+    assert "Report:" in done.stdout
     assert tracker not in done.stdout.lower()  # stdout is for results
     return options
 
@@ -115,13 +120,13 @@ def served(tmp_path):
 @torch.no_grad()
 def test_a_real_server_samples_from_the_models_own_distribution(served, sums, tmp_path, chat):
     model, url = served
-    chances = tiny.naive_distributions(tiny.model(), tiny.tokenizer().encode("0+0="), [0])[0].exp()
-    likeliest = tiny.VOCABULARY[chances.argmax()]
+    probs = tiny.naive_distributions(tiny.model(), tiny.tokenizer().encode("0+0="), [0])[0].exp()
+    likeliest = tiny.VOCABULARY[probs.argmax()]
     job = {"model": model, "data": sums, "limit": 1, "samples": 200, "max_new_tokens": 1, "chat": chat}
     summary = fgrpo.evaluate(
         **job, endpoint=url, out=tmp_path / "eval", verifier=lambda completion: completion == likeliest
     )
     found = summary["benchmarks"]["sums"]
     assert (found["samples"], found["missing_samples"]) == (200, 0)
-    assert found["pass_at_k"]["1"] == pytest.approx(chances.max().item(), abs=0.11)
-    assert chances.max() < 0.5
+    assert found["pass_at_k"]["1"] == pytest.approx(probs.max().item(), abs=0.11)
+    assert probs.max() < 0.5

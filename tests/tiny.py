@@ -9,8 +9,12 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from fgrpo.policy.paths import choose_path
-from fgrpo.policy.policy import Policy
+from fgrpo.model.capabilities import detect_capabilities
+from fgrpo.model.conversation import Prompt
+from fgrpo.model.policy import Policy
+from fgrpo.rollout.rollout import Rollout
+from fgrpo.rollout.sampler import Request
+from fgrpo.training.advantages import AdvantageEstimator, choose_rule
 
 EOS, BOS = 0, 1
 VOCABULARY = ["<eos>", "<bos>", "<unk>", *"0123456789+=? \nabcusy:"]
@@ -63,7 +67,7 @@ def model(kind="llama", **changes):
 
 def policy(kind="llama", share=True, longest=200, **changes):
     made = Policy(model(kind, **changes), tokenizer())
-    choose_path(made, longest, share)
+    detect_capabilities(made, longest, share)
     return made
 
 
@@ -71,6 +75,23 @@ def save(folder, made=None):
     (made or model()).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def request(tokens, indices, seed):
+    return Request(Prompt("", tokens), indices, seed)
+
+
+def sample(sampler, requests):
+    """The rollouts of each request, in the order of the requests."""
+    return [response.rollouts for response in sorted(sampler.generate(requests))]
+
+
+def rollout(finished, tokens):
+    return Rollout("", "stop" if finished else "length", tokens, loss_mask=[True] * len(tokens))
+
+
+def scored(groups, settings, max_new_tokens):
+    return AdvantageEstimator(settings, choose_rule(settings), max_new_tokens).add_advantages(groups, 1)
 
 
 def naive_distributions(made, prompt, completion, temperature=1.0):

@@ -149,7 +149,7 @@ def main() -> None:
     lines = []
     for workload in with_data([known[name] for name in arguments.names or known]):
         if workload.name == "maze":
-            fgrpo.train(out=out / "maze", resume=True, **demo.SHARED, **demo.WARM_UP)
+            fgrpo.train(out=out / "maze", resume=True, **demo.SHARED, **demo.SFT)
         # TRL does the same work whatever the verdicts.
         alike = known[workload.name.removesuffix("-all-active")]
         tried = stored_trials(out / f"{alike.name}-trials.json", alike, machine)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from fgrpo.policy.policy import Policy
+from fgrpo.model.policy import Policy
 
 
 def matrix_rate() -> float:

@@ -6,13 +6,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import fgrpo
-from fgrpo.disk import read_rows
-from fgrpo.policy.prompts import Renderer
-from fgrpo.policy.settings import PromptSettings, RuntimeSettings
-from fgrpo.policy.storage import load_policy
+from fgrpo.model.loading import load_policy
+from fgrpo.model.prompts import PromptRenderer
+from fgrpo.model.settings import PromptSettings, RuntimeSettings
+from fgrpo.storage.files import read_rows
 from fgrpo.tasks.sources import load_problems
+from fgrpo.training.learner import Learner
 from fgrpo.training.loop import Trainer
-from fgrpo.training.update import Learner
 from fgrpo.verifiers.verifier import Verifier
 from speed.engine import Clock
 from speed.floor import forward_flops
@@ -20,30 +20,30 @@ from speed.workloads import Workload, alternating
 
 
 def train(clock: Clock, workload: Workload) -> None:
-    step, update = Trainer._step, Learner.update
+    step, update = Trainer.step, Learner.update
     batches = []
 
-    def timed_step(trainer: Trainer) -> dict[str, Any]:
-        policy = trainer.roller.sampler.policy
+    def timed_step(trainer: Trainer, number: int) -> None:
+        policy = trainer.learner.policy
         with clock.step():
-            metrics = step(trainer)
+            step(trainer, number)
+            metrics = trainer.monitor.metrics[-1]
             with clock.phase("counting"):
                 for item in batches.pop():
-                    prompt, tokens = item.group.prompt.tokens, [c.tokens for c in item.group.completions]
-                    credited = [row for row, a in zip(tokens, item.advantages, strict=True) if a]
+                    prompt, tokens = item.group.prompt.tokens, [c.tokens for c in item.group.rollouts]
+                    trained = [row for row, a in zip(tokens, item.advantages, strict=True) if a]
                     clock.record["flops"] += forward_flops(policy, prompt, tokens)
-                    clock.record["flops"] += 3 * forward_flops(policy, prompt, credited)
+                    clock.record["flops"] += 3 * forward_flops(policy, prompt, trained)
             clock.record["seconds"] -= clock.record.pop("counting")
             clock.record.update(active=metrics["active_groups"], length=metrics["length_mean"])
-        return metrics
 
     def timed_update(learner: Learner, batch: Any, step: int) -> dict[str, float]:
         batches.append(batch)
         with clock.phase("updating"):
             return update(learner, batch, step)
 
-    Trainer._step, Learner.update = timed_step, timed_update
-    clock.time(Verifier, "collect", "verifying")
+    Trainer.step, Learner.update = timed_step, timed_update
+    _time_verifier(clock)
     with TemporaryDirectory() as out:
         fgrpo.train(
             **_settings(workload, out),
@@ -59,7 +59,7 @@ def train(clock: Clock, workload: Workload) -> None:
 
 def evaluate(clock: Clock, workload: Workload) -> None:
     clock.note_memory_before(Verifier, "__exit__")
-    clock.time(Verifier, "collect", "verifying")
+    _time_verifier(clock)
     while True:
         with TemporaryDirectory() as out, clock.step():
             fgrpo.evaluate(**_settings(workload, out), samples=workload.group_size, limit=workload.prompts)
@@ -68,13 +68,19 @@ def evaluate(clock: Clock, workload: Workload) -> None:
             clock.record["seconds"] -= clock.record.pop("counting")
 
 
+def _time_verifier(clock: Clock) -> None:
+    """Count the time spent waiting for verdicts."""
+    submit = Verifier.submit
+    Verifier.submit = lambda *args: clock.phase("verifying")(submit(*args))
+
+
 def _count_samples(clock: Clock, workload: Workload, out: Path) -> None:
     samples = defaultdict(list)
     for row in read_rows(out / "samples.jsonl"):
         samples[row["problem_id"]].append(row["tokens"])
         clock.record["length"] += len(row["tokens"]) / (workload.prompts * workload.group_size)
     policy = load_policy(RuntimeSettings(), workload.model)
-    render = Renderer(policy.tokenizer, PromptSettings())
+    render = PromptRenderer(policy.tokenizer, PromptSettings())
     for problem in load_problems(workload.data).problems[: workload.prompts]:
         clock.record["flops"] += forward_flops(policy, render(problem).tokens, samples[problem.id])
 

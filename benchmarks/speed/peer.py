@@ -10,12 +10,12 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from fgrpo.policy.prompts import Renderer
-from fgrpo.policy.settings import PromptSettings
-from fgrpo.sampling.completion import Completion, attempt
-from fgrpo.sampling.settings import Purpose
+from fgrpo.model.prompts import PromptRenderer
+from fgrpo.model.settings import PromptSettings
+from fgrpo.rollout.settings import SeedPurpose
+from fgrpo.tasks.registry import create_verifier
 from fgrpo.tasks.sources import load_problems
-from fgrpo.training.data import draw
+from fgrpo.training.curriculum import ShuffledEpochs
 from fgrpo.verifiers.settings import VerifierSettings
 from fgrpo.verifiers.verifier import Verifier
 from speed.engine import Clock
@@ -24,15 +24,17 @@ from speed.workloads import Workload, alternating
 
 def train(clock: Clock, workload: Workload, continuous: bool, micro_batch: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
-    render = Renderer(tokenizer, PromptSettings())
+    render = PromptRenderer(tokenizer, PromptSettings())
     size = workload.prompts * workload.group_size
     everything = load_problems(workload.data).problems
-    problems = draw(everything, (0, Purpose.DATA_ORDER), 0, workload.prompts * (workload.steps + 2))
+    problems = ShuffledEpochs(everything, (0, SeedPurpose.DATA_ORDER)).draw(
+        workload.prompts * (workload.steps + 2)
+    )
     rows = [{"prompt": render(problem).text, "number": n} for n, problem in enumerate(problems)]
 
     def reward(completions: list[str], completion_ids: list[list[int]], number: list[int], **_: Any) -> Any:
         attempts = [
-            attempt(problems[n], Completion(text, ids[-1] == tokenizer.eos_token_id))
+            problems[n].attempt(text, ids[-1] == tokenizer.eos_token_id)
             for n, text, ids in zip(number, completions, completion_ids, strict=True)
         ]
         groups = [attempts[i : i + workload.group_size] for i in range(0, size, workload.group_size)]
@@ -54,8 +56,8 @@ def train(clock: Clock, workload: Workload, continuous: bool, micro_batch: int) 
     clock.time(GRPOTrainer, "_generate_and_score_completions", "rolling")
     clock.time(Verifier, "grade", "verifying")
     function = alternating if workload.all_active else None
-    with TemporaryDirectory() as out, Verifier(VerifierSettings(), function) as verifier:
-        verifier.grade([[attempt(problems[0])]])  # starts its workers
+    with TemporaryDirectory() as out, create_verifier(VerifierSettings(), function) as verifier:
+        verifier.grade([[problems[0].attempt()]])  # starts its workers
         config = GRPOConfig(
             out,
             bf16=False,
@@ -92,13 +94,13 @@ def evaluate(clock: Clock, workload: Workload, batch_size: int) -> None:
     plain = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
     clock.time(Verifier, "grade", "verifying")
     while True:
-        with clock.step(), Verifier(VerifierSettings()) as verifier:
+        with clock.step(), create_verifier(VerifierSettings()) as verifier:
             tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left")
             model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
             model.to("cuda" if torch.cuda.is_available() else "cpu")
-            render = Renderer(tokenizer, PromptSettings())
+            render = PromptRenderer(tokenizer, PromptSettings())
             problems = load_problems(workload.data).problems[: workload.prompts]
-            verifier.unusable([attempt(problem) for problem in problems])
+            verifier.ungradable([problem.attempt() for problem in problems])
             # Sorted, so that a batch of two problems has the least padding.
             rows = sorted([*problems] * workload.group_size, key=lambda p: (len(render(p).tokens), p.id))
             for start in range(0, len(rows), batch_size):
@@ -112,5 +114,5 @@ def evaluate(clock: Clock, workload: Workload, batch_size: int) -> None:
                     finished = tokenizer.eos_token_id in ids
                     ids = ids[: ids.index(tokenizer.eos_token_id)] if finished else ids
                     clock.record["length"] += (len(ids) + finished) / len(rows)
-                    attempts.append([attempt(problem, Completion(tokenizer.decode(ids), finished))])
+                    attempts.append([problem.attempt(tokenizer.decode(ids), finished)])
                 verifier.grade(attempts)

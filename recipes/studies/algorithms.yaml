@@ -1,4 +1,4 @@
-# Does the weight help each algorithm? With one update a batch they would all be the same.
+# Does the weight help each algorithm? With one update per batch they would all be the same.
 extends: maze.yaml
 out: runs/studies/algorithms
 updates_per_step: 4

@@ -1,4 +1,4 @@
-# What the maze studies share: the starting model and the budget. It is a plain recipe, and no study.
+# What the maze studies share: the starting model and the budget. It is a plain recipe, not a study.
 model: maze:small
 data: maze:11
 out: runs/studies/maze

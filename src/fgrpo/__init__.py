@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fgrpo.analysis.drift import one_step_drift
+    from fgrpo.analysis.passk import pass_at_k
+    from fgrpo.analysis.tail_miss import tail_miss
     from fgrpo.errors import FgrpoError, InputError
     from fgrpo.evaluation.evaluate import evaluate
-    from fgrpo.evaluation.passk import pass_at_k
     from fgrpo.objective.advantage import advantages, focal_weight
-    from fgrpo.theory.groups import tail_miss
     from fgrpo.training.run import train
 
 __all__ = [
@@ -17,28 +18,30 @@ __all__ = [
     "advantages",
     "evaluate",
     "focal_weight",
+    "one_step_drift",
     "pass_at_k",
     "tail_miss",
     "train",
 ]
 
 # Imported on first use, so that `--help` and verifier workers never load torch.
-_HOMES = {
+_MODULES = {
     "FgrpoError": "errors",
     "InputError": "errors",
     "advantages": "objective.advantage",
     "evaluate": "evaluation.evaluate",
     "focal_weight": "objective.advantage",
-    "pass_at_k": "evaluation.passk",
-    "tail_miss": "theory.groups",
+    "one_step_drift": "analysis.drift",
+    "pass_at_k": "analysis.passk",
+    "tail_miss": "analysis.tail_miss",
     "train": "training.run",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'fgrpo' has no attribute {name!r}")
-    return getattr(import_module(f"fgrpo.{_HOMES[name]}"), name)
+    return getattr(import_module(f"fgrpo.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

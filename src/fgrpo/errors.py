@@ -12,7 +12,7 @@ _NO_MEMORY = re.compile(
 
 
 class FgrpoError(Exception):
-    """The work cannot go on, for the reason in the message."""
+    """The work cannot continue, for the reason in the message."""
 
 
 class InputError(FgrpoError, ValueError):
@@ -24,19 +24,19 @@ class Diverged(FgrpoError):
 
 
 @contextmanager
-def needing_memory(doing: str, advice: str) -> Iterator[None]:
+def explain_out_of_memory(doing: str, advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError, OSError) as error:
-        # On a CPU, torch has no class of its own for this.
+        # On a CPU, torch raises a plain RuntimeError for this.
         if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
             raise FgrpoError(f"Out of memory while {doing}. {advice}") from None
         raise
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
-    """Put the file and row in front of an `InputError` raised inside."""
+def error_location(place: str) -> Iterator[None]:
+    """Prefix the message of any `InputError` raised in the block with `place`, such as a file and row."""
     try:
         yield
     except InputError as error:
@@ -44,16 +44,16 @@ def located(place: str) -> Iterator[None]:
 
 
 def suggestion(name: str, valid: Iterable[str], cutoff: float = 0.5) -> str:
-    """A sentence naming the valid name nearest to a mistyped one, or nothing."""
+    """Return a sentence that suggests the valid name nearest to a mistyped one, or an empty string."""
     nearest = get_close_matches(name, list(valid), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def summarise(error: BaseException) -> str:
-    """Somebody else's exception on one line."""
+def describe_error(error: BaseException) -> str:
+    """Format a library's or the user's exception as one printable line."""
     return printable(f"{type(error).__name__}: {' '.join(str(error)[:4000].split())[:400]}")
 
 
 def printable(text: str) -> str:
-    """Text from files and models must not act on a terminal."""
+    """Escape control characters, so that text from files and models cannot control a terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

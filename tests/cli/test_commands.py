@@ -125,7 +125,7 @@ def test_inspect(tmp_path, capsys):
 
 def test_demo_in_miniature(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(demo, "SHARED", {"data": "maze:7", "eval_limit": 8})
-    monkeypatch.setitem(demo.WARM_UP, "sft_steps", 40)
+    monkeypatch.setitem(demo.SFT, "sft_steps", 40)
     monkeypatch.setitem(demo.RL, "steps", 2)
     run("demo", "--out", tmp_path)
     first = capsys.readouterr().out
@@ -153,3 +153,23 @@ def test_public_names():
         "FgrpoError",
         "InputError",
     } <= set(fgrpo.__all__)
+
+
+@pytest.mark.parametrize(
+    ("flags", "method"),
+    [
+        (
+            "--algorithm grpo",
+            "F-GRPO, which is GRPO with the focal weight at gamma 0.5. For plain GRPO, pass --gamma 0.",
+        ),
+        ("--algorithm dapo --gamma 0", "plain DAPO, without the focal weight (gamma 0)."),
+        ("--algorithm maxrl", "plain MaxRL, without the focal weight (gamma 0)."),
+    ],
+)
+def test_the_first_line_and_the_report_name_the_method(tmp_path, capsys, flags, method):
+    usual = "--model maze:small --data maze:5 --steps 1 --eval-limit 1"
+    run("train", "--out", tmp_path / "run", *usual.split(), *flags.split())
+    printed = capsys.readouterr()
+    assert printed.err.splitlines()[0] == f"Method: {method}"
+    assert f"run was trained with {method}" in printed.out
+    assert f"run was trained with {method}" in (tmp_path / "run/report.html").read_text()

@@ -4,8 +4,8 @@ import pytest
 import tiny
 
 import fgrpo
-from fgrpo.disk import read_rows
-from fgrpo.sampling.local import LocalSampler
+from fgrpo.rollout.local import LocalSampler
+from fgrpo.storage.files import read_rows
 
 
 def starts_low(completion):
@@ -75,7 +75,7 @@ def test_a_suite_from_a_folder(evaluate, tmp_path, sums, caplog):
     summary = evaluate(data=f"math={folder}", samples=16)
     both = [summary["benchmarks"][name]["pass_at_k"]["2"] for name in ("aime24", "minerva")]
     assert summary["suites"]["math"]["pass_at_k"]["2"] == pytest.approx(sum(both) / 2)
-    assert "goes without aime25, amc23" in caplog.text
+    assert "leaves out aime25, amc23" in caplog.text
     assert read_rows(tmp_path / "eval/problems.jsonl")[0]["messages"][0]["content"].endswith(r"\boxed{}.")
 
 
@@ -123,9 +123,9 @@ def test_generated_problems_come_from_the_test_split(evaluate, tmp_path):
 @pytest.mark.parametrize("kept", [1, 35, 70])
 def test_a_continued_evaluation_decodes_the_same_batches(evaluate, tmp_path, monkeypatch, kept):
     """Another batch would round differently, and now and then draw another token."""
-    waves, stream = [], LocalSampler.stream
+    waves, stream = [], LocalSampler.generate
     monkeypatch.setattr(
-        LocalSampler, "stream", lambda self, asked: stream(self, waves.append(asked) or asked)
+        LocalSampler, "generate", lambda self, asked: stream(self, waves.append(asked) or asked)
     )
     evaluate("a", samples=3, sampling_batch_size=2)
     waves.clear()

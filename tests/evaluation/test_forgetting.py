@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import fgrpo
-from fgrpo.disk import read_rows
 from fgrpo.evaluation.forgetting import forgetting
+from fgrpo.storage.files import read_rows
 
 
 def starts_low(completion):
@@ -76,7 +76,7 @@ def test_refusals(job, base, tmp_path):
     spec = json.loads((other / "tokenizer.json").read_text())
     spec["model"]["vocab"] |= {"0": spec["model"]["vocab"]["1"], "1": spec["model"]["vocab"]["0"]}
     (other / "tokenizer.json").write_text(json.dumps(spec))
-    with pytest.raises(fgrpo.InputError, match="another tokenizer"):
+    with pytest.raises(fgrpo.InputError, match="different tokenizer"):
         forgetting(base, out=tmp_path / "rare", model=other)
     fgrpo.evaluate(**job, samples=101, out=base)
     with pytest.raises(fgrpo.InputError, match="chosen from other samples"):

@@ -14,8 +14,8 @@ from datasets import Dataset
 import fgrpo
 from fgrpo import FgrpoError, InputError
 from fgrpo.cli.main import main
-from fgrpo.disk import read_rows
 from fgrpo.integrations.trl import FGRPOConfig, FGRPOTrainer, VerifierReward
+from fgrpo.storage.files import read_rows
 
 PROMPTS = Dataset.from_dict({"prompt": ["1+1=", "2+1=", "3+1=", "4+1="], "answer": ["2", "3", "4", "5"]})
 
@@ -157,6 +157,14 @@ def test_our_verifiers_are_reward_functions(tmp_path):
     ours.train()
     assert reward.eos_token_ids == {tiny.EOS}
     assert "rewards/verifier/mean" in ours.state.log_history[0]
+
+
+def test_our_verifier_decides_what_is_correct_whatever_its_rewards(tmp_path):
+    source = "def f(completion, answer):\n    return {'reward': 0.3, 'correct': answer == '2'}"
+    (tmp_path / "v.py").write_text(source)
+    ours = trainer(tmp_path, VerifierReward(f"{tmp_path}/v.py:f", verifier_workers=0), focal_gamma=1)
+    ours.train()
+    assert [ours.state.log_history[0][f"focal/{key}"] for key in ("success_rate", "weight")] == [0.25, 0.75]
 
 
 def test_lora_trains_and_the_report_draws_both_kinds_of_run(tmp_path, capsys):

@@ -13,8 +13,8 @@ import tiny
 import torch
 
 import fgrpo
-from fgrpo.export.verl import export
-from fgrpo.objective.loss import Tokens, policy_loss, token_shares
+from fgrpo.integrations.verl_export.export import export_to_verl
+from fgrpo.objective.loss import Tokens, loss_weights, policy_loss
 from fgrpo.training.recipe import resolve_settings
 
 pytestmark = pytest.mark.verl
@@ -133,7 +133,7 @@ def composed(folder, recipe=None, **values):
     from verl.utils.config import validate_config
 
     settings = resolve_settings(recipe, {"out": folder / "an export", "verifier_workers": 0, **values}, False)
-    script = export(settings)
+    script = export_to_verl(settings)
     (python := folder / "python3").write_text('#!/bin/sh\nprintf "%s\\0" "$@"')
     python.chmod(0o755)
     environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "NNODES": "2"}
@@ -183,7 +183,7 @@ def test_verls_loss_under_the_export_is_ours(tmp_path, problems, algorithm, aggr
     mask = torch.arange(30) < lengths[:, None]
     loss = get_policy_loss_fn(actor.policy_loss.loss_mode)
     theirs, _ = loss(old, new, advantages.expand(6, 30), mask, actor.loss_agg_mode, actor)
-    shares = token_shares(lengths, aggregation, 50).repeat_interleave(lengths)
+    shares = loss_weights(lengths, aggregation, 50).repeat_interleave(lengths)
     ours = policy_loss(Tokens(new[mask], old[mask], advantages.expand(6, 30)[mask], shares), settings).value
     torch.testing.assert_close(torch.autograd.grad(theirs, new), torch.autograd.grad(ours, new))
 

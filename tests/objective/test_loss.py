@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from fgrpo.objective.loss import Tokens, policy_loss, token_shares
+from fgrpo.objective.loss import Tokens, loss_weights, policy_loss
 from fgrpo.objective.settings import ObjectiveSettings
 
 
@@ -44,7 +44,7 @@ def test_a_setting_replaces_one_part_of_a_preset():
 
 def test_kl_estimate_averages_to_the_divergence():
     p, q = torch.tensor([0.7, 0.2, 0.1]), torch.tensor([0.3, 0.3, 0.4])
-    tokens = Tokens(p.log(), p.log(), torch.zeros(3), shares=p, reference_logprobs=q.log())
+    tokens = Tokens(p.log(), p.log(), torch.zeros(3), loss_weights=p, reference_logprobs=q.log())
     loss = policy_loss(tokens, ObjectiveSettings(kl_coef=0.5))
     divergence = (p * (p / q).log()).sum().item()
     assert (loss.kl.item(), loss.value.item()) == pytest.approx((divergence, 0.5 * divergence))
@@ -59,8 +59,8 @@ def test_kl_estimate_averages_to_the_divergence():
     ],
 )
 def test_masked_rollouts_leave_the_denominator(aggregation, expected):
-    assert token_shares(torch.tensor([2, 0, 6]), aggregation, 10).tolist() == pytest.approx(expected)
-    assert token_shares(torch.tensor([0, 0]), aggregation, 10).tolist() == [0, 0]
+    assert loss_weights(torch.tensor([2, 0, 6]), aggregation, 10).tolist() == pytest.approx(expected)
+    assert loss_weights(torch.tensor([0, 0]), aggregation, 10).tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("spec", ["10:1,30:0.5,40:0", {30: 0.5, "10": "1", 40: 0}])

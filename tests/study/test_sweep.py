@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 
 import fgrpo
+from fgrpo.analysis.statistics import mean_over_seeds
 from fgrpo.cli.main import main
-from fgrpo.disk import read_rows
-from fgrpo.evaluation.statistics import over_seeds
+from fgrpo.storage.files import read_rows
 from fgrpo.study.settings import read_study
 from fgrpo.training.settings import TrainSettings
 
@@ -63,13 +63,13 @@ def test_an_arm_is_the_run_that_train_would_make(swept, tmp_path):
 
 def test_the_choice_is_made_on_problems_that_are_not_reported(swept):
     folder, summary = swept
-    chances = {
+    probs = {
         arm: [successes(folder / f"out/runs/{arm}/seed-{seed}/heldout/latest") for seed in (3, 4)]
         for arm in ("gamma-1", "gamma-9")
     }
-    marks = {arm: fmean(fmean(run[:4]) for run in runs) for arm, runs in chances.items()}
+    marks = {arm: fmean(fmean(run[:4]) for run in runs) for arm, runs in probs.items()}
     assert summary["choices"]["fgrpo"]["validation"] == pytest.approx(marks, rel=1e-5)
-    reported = fmean(1 - (1 - p) ** 256 for run in chances[max(marks, key=marks.get)] for p in run[4:])
+    reported = fmean(1 - (1 - p) ** 256 for run in probs[max(marks, key=marks.get)] for p in run[4:])
     assert summary["arms"]["fgrpo"]["pass_at_k"]["256"] == pytest.approx(reported, rel=1e-5)
     assert summary["arms"]["base"]["by_seed"]["retained_mass"] == [1]
 
@@ -149,11 +149,11 @@ def test_refusals(tmp_path, text, message):
 
 
 def test_the_interval_over_seeds_is_students():
-    mean, reach = over_seeds([0.3, 0.5, 0.45])
+    mean, reach = mean_over_seeds([0.3, 0.5, 0.45])
     assert (mean - reach, mean + reach) == pytest.approx(
         stats.ttest_1samp([0.3, 0.5, 0.45], 0).confidence_interval()
     )
-    assert over_seeds([0.3]) == (0.3, None)
+    assert mean_over_seeds([0.3]) == (0.3, None)
 
 
 @pytest.mark.parametrize("data", ["problems.jsonl", "maze.jsonl", "maze-like.csv"])

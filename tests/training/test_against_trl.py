@@ -6,14 +6,12 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from fgrpo.policy import linears
-from fgrpo.policy.prompts import Prompt
-from fgrpo.sampling.completion import Completion
-from fgrpo.sampling.groups import Group
-from fgrpo.tasks.problem import Problem
-from fgrpo.training.credit import credit
+from fgrpo.data.problem import Problem
+from fgrpo.model import linears
+from fgrpo.model.conversation import Prompt
+from fgrpo.rollout.collector import Group
 from fgrpo.training.settings import TrainSettings
-from fgrpo.training.update import Learner
+from fgrpo.training.setup import create_learner
 from fgrpo.verifiers.verdict import Verdict
 
 REWARDS = {"1+1=": [1, 0, 0, 0], "1+12=": [0, 0, 0, 0], "7=": [1, 1, 1, 1], "1+1+345=": [1, 0, 1, 1]}
@@ -31,13 +29,13 @@ LIMIT = 20
     ],
 )
 def test_the_gradient_is_trls_with_flat_groups_skipped(tmp_path, monkeypatch, loss_type, ours, share):
-    monkeypatch.setattr(linears, "SMALLEST", 1)
+    monkeypatch.setattr(linears, "MIN_WEIGHTS", 1)
     tokenizer, groups, gradients = tiny.tokenizer(), [], []
 
     def reward(prompts, completion_ids, **_):
         for start in range(0, len(prompts), 4):
             prompt = Prompt("", tokenizer.encode(prompts[start]))
-            completions = [Completion("", True, ids) for ids in completion_ids[start : start + 4]]
+            completions = [tiny.rollout(True, ids) for ids in completion_ids[start : start + 4]]
             verdicts = [Verdict.binary(bool(value)) for value in REWARDS[prompts[start]]]
             groups.append(Group(Problem("0", "", None), prompt, completions, verdicts))
         return [verdict.reward for group in groups for verdict in group.verdicts]
@@ -56,11 +54,11 @@ def test_the_gradient_is_trls_with_flat_groups_skipped(tmp_path, monkeypatch, lo
 
     policy = tiny.policy(share=share)
     settings = TrainSettings(model="m", data="d", out="o", gamma=0, micro_batch_tokens=50, **shared, **ours)
-    learner = Learner(policy, settings, LIMIT)
+    learner = create_learner(policy, settings, LIMIT)
     learner.optimizer.register_step_pre_hook(lambda *_: gradients.append(tiny.gradient(policy.model)))
-    learner.update(credit(groups, settings, 1, LIMIT), 1)
+    learner.update(tiny.scored(groups, settings, LIMIT), 1)
 
     theirs, found = gradients
-    assert len({len(c.tokens) for group in groups for c in group.completions}) > 3
+    assert len({len(c.tokens) for group in groups for c in group.rollouts}) > 3
     # Both active groups have a standard deviation of 0.5, to which TRL adds 1e-4 and we add 1e-6.
     assert (found * 0.500001 / 0.5001 - theirs).norm() < 2e-5 * theirs.norm()

@@ -41,9 +41,9 @@ def test_exact_pass_at_k_follows_from_the_saved_model(warmed):
             .exp()
         )
 
-    chances = [sum(chance(p.prompt, path).item() for path in p.answer.split()) for p in MAZES]
+    probs = [sum(chance(p.prompt, path).item() for path in p.answer.split()) for p in MAZES]
     for k in (1, 8, 256):
-        expected = sum(1 - (1 - chance) ** k for chance in chances) / len(MAZES)
+        expected = sum(1 - (1 - chance) ** k for chance in probs) / len(MAZES)
         assert warmed.evals[0]["pass_at_k"][str(k)] == pytest.approx(expected, rel=1e-4)
 
 
@@ -86,5 +86,5 @@ def test_resuming_keeps_the_warm_up(tmp_path, model):
 
 
 def test_a_maze_model_refuses_other_text(warmed, sums, tmp_path):
-    with pytest.raises(fgrpo.InputError, match="cannot spell"):
+    with pytest.raises(fgrpo.InputError, match="cannot encode"):
         fgrpo.train(model=warmed.model, data=sums, out=tmp_path / "run", verifier_workers=0)

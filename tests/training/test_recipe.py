@@ -80,7 +80,7 @@ def test_a_shipped_recipe_is_found_from_any_folder_unless_a_file_has_its_name(tm
 
 
 def test_the_maze_recipe_is_the_demos_focal_arm():
-    arm = {**demo.SHARED, **demo.WARM_UP, **demo.RL, "gamma": demo.GAMMAS["fgrpo"], "out": "runs/maze"}
+    arm = {**demo.SHARED, **demo.SFT, **demo.RL, "gamma": demo.GAMMAS["fgrpo"], "out": "runs/maze"}
     assert resolve_settings(ROOT / "recipes/maze.yaml", {}, resume=False) == TrainSettings(**arm)
 
 

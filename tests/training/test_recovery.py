@@ -14,10 +14,13 @@ import torch
 from safetensors.torch import load_file
 
 import fgrpo
-from fgrpo.policy import storage
-from fgrpo.sampling.local import LocalSampler
-from fgrpo.stopping import Terminated
-from fgrpo.training import loop, update
+from fgrpo.model import loading
+from fgrpo.rollout.local import LocalSampler
+from fgrpo.runtime.signals import Terminated
+from fgrpo.training.advantages import AdvantageEstimator
+from fgrpo.training.heldout import HeldOutEvaluator
+from fgrpo.training.learner import Learner
+from fgrpo.training.optimizer import Optimizer
 
 
 def starts_low(completion):
@@ -74,10 +77,10 @@ def raising(error):
 @pytest.mark.parametrize(
     ("owner", "name", "call", "step"),
     [
-        (loop, "credit", 4, 3),  # step 4 is dropped
-        (update.Optimizer, "apply", 6, 3),  # between its updates, step 3 is finished
-        (loop, "evaluate_held_out", 3, 4),
-        (loop, "evaluate_held_out", 4, 6),
+        (AdvantageEstimator, "add_advantages", 4, 3),  # step 4 is dropped
+        (Optimizer, "apply", 6, 3),  # between its updates, step 3 is finished
+        (HeldOutEvaluator, "evaluate", 3, 4),
+        (HeldOutEvaluator, "evaluate", 4, 6),
     ],
 )
 def test_a_signal_saves_the_last_whole_step(
@@ -95,10 +98,10 @@ def test_a_signal_saves_the_last_whole_step(
 def test_an_interrupted_warm_up_goes_on(tmp_path, monkeypatch):
     settings = {"model": "maze:small", "data": "maze:7,loops=1", "sft_steps": 5, "steps": 0, "eval_limit": 4}
     whole = outcome(fgrpo.train(**settings, out=tmp_path / "whole"))
-    on_call(monkeypatch, update.Optimizer, "apply", 3, lambda: signal.raise_signal(signal.SIGTERM))
+    on_call(monkeypatch, Optimizer, "apply", 3, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(Terminated):
         fgrpo.train(**settings, out=tmp_path / "run")
-    on_call(monkeypatch, update.Optimizer, "apply", 3, raising(AssertionError("it began again")))
+    on_call(monkeypatch, Optimizer, "apply", 3, raising(AssertionError("it began again")))
     assert outcome(fgrpo.train(out=tmp_path / "run", resume=True)) == whole
 
 
@@ -121,7 +124,7 @@ def test_without_a_sound_checkpoint_nothing_is_touched(train):
     run = train(steps=4)
     flip(run.out / "checkpoints/step-000004/model.safetensors")
     before = (run.out / "metrics.jsonl").read_text()
-    with pytest.raises(fgrpo.InputError, match=r"No checkpoint in .* is sound"):
+    with pytest.raises(fgrpo.InputError, match=r"No checkpoint in .* is intact"):
         train(resume=True)
     assert (run.out / "metrics.jsonl").read_text() == before
 
@@ -164,8 +167,8 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(train, tmp_path):
     ("owner", "name", "call", "setting"),
     [
         (LocalSampler, "_step", 12, "sampling_batch_size"),
-        (update.Learner, "_plan", 5, "micro_batch_tokens"),
-        (storage.AutoModelForCausalLM, "from_pretrained", 1, "lora_rank"),
+        (Learner, "_plan", 5, "micro_batch_tokens"),
+        (loading.AutoModelForCausalLM, "from_pretrained", 1, "lora_rank"),
     ],
 )
 def test_out_of_memory_names_the_setting(train, tmp_path, monkeypatch, error, owner, name, call, setting):
@@ -243,7 +246,13 @@ def test_a_model_brings_no_code_unasked(train, model_folder, tmp_path):
 
 
 def test_any_error_between_updates_saves_the_last_step(train, tmp_path, monkeypatch):
-    on_call(monkeypatch, loop, "credit", 4, raising(fgrpo.FgrpoError("Another process of the job has died")))
+    on_call(
+        monkeypatch,
+        AdvantageEstimator,
+        "add_advantages",
+        4,
+        raising(fgrpo.FgrpoError("Another process of the job has died")),
+    )
     with pytest.raises(fgrpo.FgrpoError):
         train(save_every=0)
     assert saved(tmp_path / "run") == ["step-000003"]

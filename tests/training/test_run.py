@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fgrpo
-from fgrpo.disk import read_rows
+from fgrpo.storage.files import read_rows
+from fgrpo.training import setup
+from fgrpo.training.curriculum import ShuffledEpochs
 
 
 def starts_low(completion):
@@ -45,8 +47,8 @@ def test_learns_and_leaves_a_model_that_loads(train, algorithm):
         AutoModelForCausalLM.from_pretrained(run.model),
         AutoTokenizer.from_pretrained(run.model),
     )
-    chances = model(**tokenizer("1+1=", return_tensors="pt")).logits[0, -1].softmax(-1)
-    assert chances[tokenizer.convert_tokens_to_ids(list("01234"))].sum() > 0.7
+    probs = model(**tokenizer("1+1=", return_tensors="pt")).logits[0, -1].softmax(-1)
+    assert probs[tokenizer.convert_tokens_to_ids(list("01234"))].sum() > 0.7
 
 
 def test_metrics_agree_with_the_logged_rollouts(train):
@@ -271,3 +273,31 @@ def test_tensorboard(train, sums):
     logged = [(event.step, event.value) for event in events.Scalars("train/success_rate")]
     assert logged == [(row["step"], pytest.approx(row["success_rate"])) for row in run.metrics]
     assert [event.step for event in events.Scalars("eval/pass_at_8")] == [0, 3]
+
+
+def test_a_curriculum_observes_the_groups_and_its_state_survives_a_resume(train, monkeypatch):
+    class SkipsAhead(ShuffledEpochs):
+        """Its draws depend on earlier results, through state that only a checkpoint can restore."""
+
+        successes = 0
+
+        def draw(self, count):
+            return [self._problems[(int(p.id) + self.successes) % 6] for p in super().draw(count)]
+
+        def observe(self, groups):
+            self.successes += sum(group.successes for group in groups)
+            versions.append({rollout.policy_version for group in groups for rollout in group.rollouts})
+
+        def state_dict(self):
+            return {**super().state_dict(), "successes": self.successes}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.successes = state["successes"]
+
+    shuffled, versions = train("shuffled", steps=4), []
+    monkeypatch.setattr(setup, "ShuffledEpochs", SkipsAhead)
+    whole = train("whole", steps=4)
+    train(steps=2)
+    assert untimed(train(steps=4, resume=True).metrics) == untimed(whole.metrics) != untimed(shuffled.metrics)
+    assert versions == [{0}, {1}, {2}, {3}] * 2

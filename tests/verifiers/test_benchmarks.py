@@ -6,19 +6,18 @@ import pytest
 import tiny
 
 import fgrpo
-from fgrpo.disk import read_rows
-from fgrpo.sampling.completion import Completion, attempt
-from fgrpo.tasks.problem import Problem
+from fgrpo.data.problem import Problem
+from fgrpo.storage.files import read_rows
+from fgrpo.tasks.registry import create_verifier
 from fgrpo.tasks.sources import load_problems
 from fgrpo.verifiers.ifeval.instructions import INSTRUCTIONS
-from fgrpo.verifiers.ifeval.text import count_sentences, in_language
+from fgrpo.verifiers.ifeval.text import _detectors, count_sentences, in_language
 from fgrpo.verifiers.settings import VerifierSettings
-from fgrpo.verifiers.verifier import Verifier
 
 
 def grade(problem, *texts, **settings):
-    with Verifier(VerifierSettings(**{"verifier_workers": 0, **settings})) as verifier:
-        return verifier.grade([[attempt(problem, Completion(text)) for text in texts]])[0]
+    with create_verifier(VerifierSettings(**{"verifier_workers": 0, **settings})) as verifier:
+        return verifier.grade([[problem.attempt(text) for text in texts]])[0]
 
 
 def instructed(*instructions):
@@ -99,9 +98,11 @@ def test_ifeval_loose_forgives_a_preamble_and_thinking_is_not_graded():
 
 
 def test_language_detection_does_not_waver_on_ambiguous_text():
-    assert all(
-        len({in_language("ok no si ja", language) for _ in range(10)}) == 1 for language in ("fi", "hr", "sl")
-    )
+    def detected():
+        return tuple(name for name in _detectors().langlist if in_language("ok no si ja", name))
+
+    (languages,) = {detected() for _ in range(3)}
+    assert len(languages) == 1
 
 
 def test_sentences():
@@ -112,8 +113,8 @@ def test_an_unknown_instruction_is_found_before_sampling():
     problems = [
         instructed(pair) for pair in [("no:such", {}), ("keywords:existence", {}), ("startend:quotation", {})]
     ]
-    with Verifier(VerifierSettings(verifier_workers=0)) as verifier:
-        assert verifier.unusable([attempt(problem) for problem in problems]) == [True, True, False]
+    with create_verifier(VerifierSettings(verifier_workers=0)) as verifier:
+        assert verifier.ungradable([problem.attempt() for problem in problems]) == [True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import reasoning_gym
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reasoning_gym import get_score_answer_fn
@@ -11,16 +13,15 @@ from sympy import parse_expr
 
 import fgrpo
 from fgrpo.errors import printable
-from fgrpo.latex import last_box
-from fgrpo.sampling.completion import Completion, attempt
+from fgrpo.tasks.reasoning_gym.grader import GymGrader
+from fgrpo.tasks.registry import create_verifier
 from fgrpo.tasks.sources import load_problems
 from fgrpo.verifiers.choice import ChoiceGrader
-from fgrpo.verifiers.gym import GymGrader
-from fgrpo.verifiers.inert import only_arithmetic
+from fgrpo.verifiers.eval_guard import only_arithmetic
+from fgrpo.verifiers.latex import last_box
 from fgrpo.verifiers.math.extract import final_answer
 from fgrpo.verifiers.settings import VerifierSettings
 from fgrpo.verifiers.verdict import Attempt
-from fgrpo.verifiers.verifier import Verifier
 
 EVALUATING = [
     *("string_insertion", "spiral_matrix", "binary_matrix", "n_queens", "puzzle24", "countdown"),
@@ -57,7 +58,7 @@ def test_hostile_completions_are_wrong_and_the_next_is_graded(tmp_path):
         "9" * 3_000_000,
         "\x1b[2J\0\ud800",
     ]
-    with Verifier(VerifierSettings(verifier_timeout=1, verifier_workers=2)) as verifier:
+    with create_verifier(VerifierSettings(verifier_timeout=1, verifier_workers=2)) as verifier:
         (verdicts,) = verifier.grade([[Attempt(text, "7", verifier="math") for text in texts]])
     assert [(verdict.reward, verdict.correct) for verdict in verdicts] == [(0, False)] * len(texts)
     assert not (tmp_path / "ran").exists()
@@ -67,14 +68,20 @@ def test_hostile_completions_are_wrong_and_the_next_is_graded(tmp_path):
 def test_reasoning_gym_calculates_and_runs_nothing_else(task, tmp_path):
     problems = load_problems(f"reasoning-gym:{task}@test").problems[:3]
     for problem in problems:
-        right = problem.answer
-        if task in ("spiral_matrix", "string_insertion"):  # as a list, it goes through `eval`
-            right = repr(right.split() if task == "spiral_matrix" else list(right))
-        texts = [f"<answer>{text}</answer>" for text in (right, *programs(tmp_path / "ran"))]
-        verdicts = GymGrader().grade([attempt(problem, Completion(text)) for text in texts])
-        unwatched = get_score_answer_fn(task)(right, dict(problem.row)) >= 1
-        assert [verdict.correct for verdict in verdicts] == [unwatched, *[False] * 6]
+        texts = [f"<answer>{text}</answer>" for text in (problem.answer, *programs(tmp_path / "ran"))]
+        verdicts = GymGrader().grade([problem.attempt(text) for text in texts])
+        assert [verdict.correct for verdict in verdicts] == [True, *[False] * 6]
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("task", "split"), [("spiral_matrix", str.split), ("string_insertion", list)])
+def test_the_guard_lets_a_list_literal_through(task, split):
+    """These scorers read a list with `eval`, and give 0.1 if it is the right answer and 0 on an error."""
+    problem, score = load_problems(f"reasoning-gym:{task}@test").problems[0], get_score_answer_fn(task)
+    with only_arithmetic(Path(reasoning_gym.__file__).parent):
+        assert score(repr(split(problem.answer)), dict(problem.row)) == 0.1
+        assert score(f"list({split(problem.answer)!r})", dict(problem.row)) == 0
+    assert score(f"list({split(problem.answer)!r})", dict(problem.row)) == 0.1
 
 
 def test_the_programs_do_run_when_nothing_watches(tmp_path):
@@ -88,7 +95,7 @@ def test_the_programs_do_run_when_nothing_watches(tmp_path):
 def test_a_worker_cannot_outgrow_its_cap(tmp_path):
     (tmp_path / "v.py").write_text("def take(completion):\n    return len(bytearray(int(completion))) > 0")
     chosen = VerifierSettings(verifier=f"{tmp_path}/v.py:take", verifier_memory=0.2, verifier_workers=1)
-    with Verifier(chosen) as verifier:
+    with create_verifier(chosen) as verifier:
         ((greedy, modest),) = verifier.grade([[Attempt(str(size), "") for size in (400_000_000, 50_000_000)]])
     assert "MemoryError" in greedy.failure
     assert modest.correct
@@ -118,9 +125,20 @@ NOISE = st.lists(st.sampled_from([*PARTS, "####", *" \n.,-/(A)1e^"]) | st.text(m
 @given(NOISE, st.booleans(), st.booleans())
 def test_extraction_takes_any_text(text, finished, thinking):
     answer = final_answer(text, finished, thinking)
-    assert answer is None or set(answer) <= set(text + ", ")
-    assert (last_box(text) is None) or "box" in text
-    assert ChoiceGrader().grade([Attempt(text, "A", finished, thinking)])[0].reward in (0, 1)
+    # Only joined boxes make an answer that is not one piece of the text.
+    assert answer is None or all(part in text for part in answer.split(", "))
+    if thinking and "</think>" not in text:
+        assert answer is None
+    assert last_box(f"{text} then \\boxed{{7}}") == "7"
+    (noise, chosen, other) = ChoiceGrader().grade(
+        [
+            Attempt(text + end, "A", finished, thinking)
+            for end in ("", "</think>\\boxed{A}", "</think>\\boxed{B}")
+        ]
+    )
+    assert noise.correct == (noise.extracted == "A")
+    assert "a" in text.lower() or not noise.correct
+    assert (chosen.correct, other.correct) == (True, False)
 
 
 @settings(max_examples=200)

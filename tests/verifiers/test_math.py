@@ -192,6 +192,7 @@ def test_python_in_a_box_is_not_run(wrap, monkeypatch):
 )
 def test_an_extracted_answer_is_part_of_the_completion(parts, finished):
     assert (final_answer("".join(parts), finished) or "") in "".join(parts)
+    assert final_answer("".join(parts) + "</think>The answer is 42.\n", finished) == "42"
 
 
 @pytest.mark.parametrize("name", ["math500.jsonl", "aime24.jsonl", "amc23.jsonl", "olympiadbench.jsonl"])

@@ -7,23 +7,26 @@ import numpy as np
 import pytest
 
 from fgrpo import InputError
+from fgrpo.tasks.registry import create_verifier
+from fgrpo.tasks.sources import load_problems
 from fgrpo.verifiers.math.grader import MathGrader
 from fgrpo.verifiers.settings import VerifierSettings
 from fgrpo.verifiers.verdict import Attempt, Verdict
-from fgrpo.verifiers.verifier import Verifier
 
 RIGHT, WRONG = Verdict(1.0, True), Verdict(0.0, False)
 
 
 def grade(rule, completions, fields=None, **settings):
     function = rule if callable(rule) else None
-    with Verifier(VerifierSettings(verifier=rule, **settings), function) as verifier:
+    with create_verifier(VerifierSettings(verifier=rule, **settings), function) as verifier:
         return verifier.grade([[Attempt(text, "9", **(fields or {})) for text in completions]])[0]
 
 
 @pytest.fixture(scope="module")
 def math():
-    with Verifier(VerifierSettings(verifier="math", verifier_workers=1, verifier_timeout=2)) as verifier:
+    with create_verifier(
+        VerifierSettings(verifier="math", verifier_workers=1, verifier_timeout=2)
+    ) as verifier:
         yield verifier
 
 
@@ -38,7 +41,9 @@ def test_from_a_thread(math):
 
 
 def test_unusable_answers(math):
-    assert math.unusable([Attempt("", gold) for gold in ("7", r"\frac12", r"\frac{1}{", None, "Evelyn")]) == [
+    assert math.ungradable(
+        [Attempt("", gold) for gold in ("7", r"\frac12", r"\frac{1}{", None, "Evelyn")]
+    ) == [
         False,
         False,
         True,
@@ -72,9 +77,10 @@ def test_one_bad_completion_costs_no_other_its_verdict(tmp_path):
 
 def test_workers_do_not_rerun_a_script_without_a_main_guard(tmp_path):
     source = """
-        from fgrpo.verifiers.verifier import Attempt, Verifier, VerifierSettings
+        from fgrpo.tasks.registry import VerifierSettings, create_verifier
+        from fgrpo.verifiers.verdict import Attempt
         print("started")
-        with Verifier(VerifierSettings(verifier="math", verifier_workers=1)) as verifier:
+        with create_verifier(VerifierSettings(verifier="math", verifier_workers=1)) as verifier:
             print(verifier.grade([[Attempt("9", "9")]])[0][0].correct)
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(source))
@@ -171,9 +177,35 @@ def test_equal_completions_are_graded_once_unless_the_verifier_is_the_users(monk
     group = [Attempt(text, "4", finished) for text, finished in [("4", True), ("5", True), ("4", False)] * 2]
     monkeypatch.setattr(MathGrader, "warm_up", lambda _: None)
     monkeypatch.setattr(MathGrader, "_grade", lambda self, one: graded.append(one) or grade(self, one))
-    with Verifier(VerifierSettings(verifier_workers=0)) as verifier:
+    with create_verifier(VerifierSettings(verifier_workers=0)) as verifier:
         assert [v.correct for v in verifier.grade([group])[0]] == [True, False, False] * 2
     assert len(graded) == 3
-    with Verifier(VerifierSettings(), lambda completion: graded.append(completion) or 1) as verifier:
+    with create_verifier(VerifierSettings(), lambda completion: graded.append(completion) or 1) as verifier:
         verifier.grade([group])
     assert len(graded) == 3 + 6
+
+
+@pytest.mark.parametrize(
+    ("written", "received", "extracted"),
+    [
+        ('"2 + 2\\n#### 4"', "2 + 2\n#### 4", "4"),
+        ('"so \\\\boxed{4}"', "so \\boxed{4}", "4"),
+        ('"  indented\\n"', "  indented\n", "indented"),
+        ('["a", "b"]', ["a", "b"], "a, b"),
+        ('{"x": 1}', {"x": 1}, '{"x": 1}'),
+        ("3.10", "3.10", "3.10"),
+        ("null", None, None),
+    ],
+)
+def test_a_users_verifier_gets_the_gold_as_the_file_has_it(tmp_path, written, received, extracted):
+    (tmp_path / "a.jsonl").write_text(f'{{"prompt": "q", "gold": {written}}}')
+    (problem,) = load_problems(str(tmp_path / "a.jsonl")).problems
+    seen = []
+    for extract in (False, True):
+        for function in (
+            lambda completion, answer: seen.append(answer),
+            lambda completions, answer: [seen.extend(answer)],
+            lambda solution_str, ground_truth: seen.append(ground_truth),
+        ):
+            create_verifier(VerifierSettings(extract_gold=extract), function).grade([[problem.attempt("x")]])
+    assert seen == [received] * 3 + [extracted] * 3

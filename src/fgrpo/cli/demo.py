@@ -7,11 +7,11 @@ def demo(*, out: Path | None = None, seed: int = 0) -> None:
     """Compare GRPO and F-GRPO on mazes, in a few minutes and with no download.
 
     Args:
-        out: The folder for the three runs, their summary, plot and report; runs/demo-SEED unless set.
-        seed: Decides the starting weights, the order of the mazes and the samples.
+        out: The folder for the three runs, their summary, plot and report. The default is runs/demo-SEED.
+        seed: The random seed for the starting weights, the order of the mazes and the samples.
     """
-    from fgrpo.report.demo import ARMS, draw_demo
-    from fgrpo.report.tables import Table
+    from fgrpo.reporting.demo import ARMS, draw_demo
+    from fgrpo.reporting.tables import Table
     from fgrpo.training.demo import run_demo
 
     out = (out or Path(f"runs/demo-{seed}")).expanduser()

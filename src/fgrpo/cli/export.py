@@ -2,11 +2,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fgrpo.cli.flags import with_flags
+from fgrpo.integrations.verl_export.overrides import UNSUPPORTED
 from fgrpo.training.recipe import resolve_settings
-from fgrpo.training.settings import ROOMS
+from fgrpo.training.settings import TRAIN_SECTIONS
+
+# The help for settings of which verl supports only some values.
+_HELP = {
+    "model": "A hub name or a model folder.",
+    "algorithm": "grpo, dapo, cispo or dr_grpo. grpo is F-GRPO unless gamma is 0.",
+    "gamma": "The focal weight's exponent. 0 turns it off.",
+    "advantage": "Replaces the preset's rule: standardized or centered.",
+    "temperature": "The sampling temperature.",
+}
 
 
-@with_flags(*ROOMS)
+# Hidden flags are still accepted, with the only value that verl supports.
+@with_flags(*TRAIN_SECTIONS, hidden={*UNSUPPORTED, "chat", "dtype"}, helps=_HELP)
 def export(recipe: Path | None = None, /, *, to: Literal["verl"], **settings: Any) -> None:
     """Write the data and the launch script that run a recipe's experiment in verl.
 
@@ -14,10 +25,10 @@ def export(recipe: Path | None = None, /, *, to: Literal["verl"], **settings: An
 
     Args:
         recipe: A YAML file of settings, as for `fgrpo train`. Flags override it.
-        to: The engine.
+        to: The library to export to.
     """
     resolved = resolve_settings(recipe, settings, resume=False)
 
-    from fgrpo.export import verl
+    from fgrpo.integrations.verl_export.export import export_to_verl
 
-    print(f"Launch: {verl.export(resolved)}")
+    print(f"Launch: {export_to_verl(resolved)}")

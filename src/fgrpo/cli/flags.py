@@ -1,28 +1,36 @@
-"""A flag for each setting, made from the settings classes so that the two cannot drift apart."""
+"""Generate a flag for each setting from the settings classes, so that the two always agree."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from types import GenericAlias
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
-from fgrpo.settings import Settings
+from fgrpo.config import Settings
 
 Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def with_flags(*rooms: type[Settings]) -> Callable[[Command], Command]:
-    """Turn a command's `**settings` into flags. It receives only those that the user gave."""
+def with_flags(
+    *sections: type[Settings], hidden: Collection[str] = (), helps: Mapping[str, str] | None = None
+) -> Callable[[Command], Command]:
+    """Turn a command's `**settings` into flags. It receives only those that the user gave.
+
+    `--help` leaves out the `hidden` settings. A text in `helps` replaces a setting's own text and choices.
+    """
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        for order, room in enumerate(rooms):
-            group = Group(room.__doc__ or "", sort_key=order)
-            parameters += [_flag(name, field, group) for name, field in room.model_fields.items()]
+        for order, section in enumerate(sections):
+            group = Group(section.__doc__ or "", sort_key=order)
+            parameters += [
+                _flag(name, field, group, name not in hidden, (helps or {}).get(name))
+                for name, field in section.model_fields.items()
+            ]
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -30,7 +38,7 @@ def with_flags(*rooms: type[Settings]) -> Callable[[Command], Command]:
     return decorate
 
 
-def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
+def _flag(name: str, field: FieldInfo, group: Group, show: bool, text: str | None) -> inspect.Parameter:
     kind: Any = field.annotation
     default = None if field.is_required() or field.default_factory else field.default
     if kind == float | str:  # a number or a schedule, which the settings tell apart
@@ -39,7 +47,9 @@ def _flag(name: str, field: FieldInfo, group: Group) -> inspect.Parameter:
         kind = GenericAlias(list, get_args(item)[0])  # the settings check the bounds
     flag = Parameter(
         group=group,
-        help=field.description,
+        show=show,
+        help=text or field.description,
+        show_choices=text is None,
         show_default=default is not None and default is not False,
         consume_multiple=get_origin(kind) is list,
         negative_iterable=(),

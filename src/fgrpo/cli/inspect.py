@@ -4,9 +4,10 @@ from itertools import compress
 from typing import Any
 
 from fgrpo.cli.flags import Switch, with_flags
+from fgrpo.data.problem import ProblemSet
+from fgrpo.data.settings import ColumnSettings
 from fgrpo.errors import InputError, printable
-from fgrpo.tasks.problem import ProblemSet
-from fgrpo.tasks.settings import ColumnSettings
+from fgrpo.tasks.registry import create_verifier
 from fgrpo.tasks.sources import load_problems
 from fgrpo.verifiers.settings import VerifierSettings
 
@@ -20,6 +21,7 @@ def inspect(
     *,
     json: Switch = False,
     limit: int | None = None,
+    verifier: str | None = None,
     **columns: Any,
 ) -> None:
     """Show what is read from a data source, and how.
@@ -27,22 +29,25 @@ def inspect(
     Args:
         source: A file, a benchmark, a hub dataset NAME[:CONFIG][@SPLIT], reasoning-gym:TASK or maze:SIZE.
         json: Print each problem's id, prompt and answer as a line of JSON.
-        limit: How many problems to show; unless set 3, or with --json all (1,000 generated ones).
+        limit: How many problems to show; by default 3, or with --json all (1,000 if generated).
+        verifier: The verifier for all rows, as in `fgrpo train`.
     """
     if limit is not None and limit < 0:
         raise InputError(f"--limit cannot be negative, and is {limit}.")
-    found = load_problems(source, ColumnSettings.from_values(columns))
+    found = load_problems(source, ColumnSettings.from_values(columns), verifier=verifier)
     found.warn(source)
     if json:
         for problem in found.first(limit):
             print(json_module.dumps({"id": problem.id, "prompt": problem.prompt, "answer": problem.answer}))
     else:
-        print(printable("\n".join(_summary(found, 3 if limit is None else limit))))
-        _check_answers(found)
+        print(printable("\n".join(_summary(found, 3 if limit is None else limit, verifier))))
+        _check_answers(found, verifier)
 
 
-def _summary(found: ProblemSet, limit: int) -> list[str]:
-    verifiers = dict.fromkeys(problem.verifier for problem in found.examined if problem.verifier)
+def _summary(found: ProblemSet, limit: int, chosen: str | None) -> list[str]:
+    verifiers = dict.fromkeys(
+        filter(None, (chosen or problem.verifier for problem in found.problems_to_check))
+    )
     lines = [
         f"Source:   {found.source}",
         f"Problems: {len(found.problems):,}",
@@ -64,14 +69,12 @@ def _brief(text: str) -> str:
     return text if len(text) <= 400 else f"{text[:400]}..."
 
 
-def _check_answers(found: ProblemSet) -> None:
-    from fgrpo.sampling.completion import attempt
-    from fgrpo.verifiers.verifier import Verifier
-
-    problems = [problem for problem in found.examined if problem.verifier in ("math", "choice", "ifeval")]
-    with Verifier(VerifierSettings()) as verifier:
-        unusable = verifier.unusable([attempt(problem) for problem in problems])
-    for problem in compress(problems, unusable):
+def _check_answers(found: ProblemSet, chosen: str | None) -> None:
+    checked = ("math", "choice", "ifeval")
+    problems = [problem for problem in found.problems_to_check if (chosen or problem.verifier) in checked]
+    with create_verifier(VerifierSettings(verifier=chosen)) as verifier:
+        ungradable = verifier.ungradable([problem.attempt() for problem in problems])
+    for problem in compress(problems, ungradable):
         log.warning(
             "id %s cannot be graded, and will be left out. Its answer: %s",
             problem.id,

@@ -11,12 +11,12 @@ from fgrpo.cli.demo import demo
 from fgrpo.cli.export import export
 from fgrpo.cli.inspect import inspect
 from fgrpo.cli.measure import evaluate, forgetting, report, score
-from fgrpo.cli.output import complain, show_logs
+from fgrpo.cli.output import print_error, show_logs
 from fgrpo.cli.sweep import sweep
 from fgrpo.cli.theory import plan, simulate
 from fgrpo.cli.train import train
-from fgrpo.errors import FgrpoError, InputError, needing_memory
-from fgrpo.stopping import Terminated, stoppable
+from fgrpo.errors import FgrpoError, InputError, explain_out_of_memory
+from fgrpo.runtime.signals import Terminated, handle_sigterm
 
 app = App(
     name="fgrpo",
@@ -47,22 +47,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not have every character
     try:
-        with stoppable(), needing_memory("working", "Use less data, or a machine with more memory."):
+        with (
+            handle_sigterm(),
+            explain_out_of_memory("working", "Use less data, or a machine with more memory."),
+        ):
             app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `fgrpo inspect --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (CycloptsError, InputError, OSError) as error:
-        complain(str(error))
+        print_error(str(error))
         sys.exit(2)
     except FgrpoError as error:
-        complain(str(error))
+        print_error(str(error))
         sys.exit(1)
     except KeyboardInterrupt as stop:
-        complain("interrupted. The same command continues an evaluation or a sweep, and with --resume a run.")
+        print_error("interrupted. To continue, run the same command again, with --resume for `fgrpo train`.")
         sys.exit(143 if isinstance(stop, Terminated) else 130)
     except RuntimeError as error:
         if "home directory" not in str(error):  # from pathlib
             raise
-        complain("A path starts with ~NAME, and there is no such user. Did you mean ~/NAME?")
+        print_error("A path starts with ~NAME, and there is no such user. Did you mean ~/NAME?")
         sys.exit(2)

@@ -8,15 +8,15 @@ from typing import Any
 
 from fgrpo.cli.flags import Switch, with_flags
 from fgrpo.errors import InputError, printable
-from fgrpo.evaluation.settings import EVAL_ROOMS, FORGETTING_ROOMS, SCORE_ROOMS
-from fgrpo.team import launched
+from fgrpo.evaluation.settings import EVAL_SECTIONS, FORGETTING_SECTIONS, SCORE_SECTIONS
+from fgrpo.runtime.distributed import distributed_from_env
 
 log = logging.getLogger(__name__)
 
 PAGE = "report.html"
 
 
-@with_flags(*EVAL_ROOMS)
+@with_flags(*EVAL_SECTIONS)
 def evaluate(*, json: Switch = False, **settings: Any) -> None:
     """Measure pass@k of a local model or a server's.
 
@@ -29,11 +29,11 @@ def evaluate(*, json: Switch = False, **settings: Any) -> None:
     from fgrpo.evaluation import evaluate
 
     summary = evaluate.evaluate(**settings)
-    if launched().leads:
-        _conclude(summary, settings["out"], json)
+    if distributed_from_env().is_main:
+        _print_results(summary, settings["out"], json)
 
 
-@with_flags(*SCORE_ROOMS)
+@with_flags(*SCORE_SECTIONS)
 def score(generations: Path, /, *, json: Switch = False, **settings: Any) -> None:
     """Grade completions that another tool made.
 
@@ -41,12 +41,12 @@ def score(generations: Path, /, *, json: Switch = False, **settings: Any) -> Non
         generations: A file with one completion or a list of them in each row.
         json: Print the summary as JSON, in place of the table.
     """
-    from fgrpo.evaluation import grading
+    from fgrpo.evaluation import score
 
-    _conclude(grading.score(generations, **settings), settings["out"], json)
+    _print_results(score.score(generations, **settings), settings["out"], json)
 
 
-@with_flags(*FORGETTING_ROOMS)
+@with_flags(*FORGETTING_SECTIONS)
 def forgetting(evaluation: Path, /, *, json: Switch = False, **settings: Any) -> None:
     """Measure how much less likely training has made the base model's rare correct trajectories.
 
@@ -56,7 +56,7 @@ def forgetting(evaluation: Path, /, *, json: Switch = False, **settings: Any) ->
     """
     from fgrpo.evaluation import forgetting
 
-    _conclude(forgetting.forgetting(evaluation, **settings), settings["out"], json)
+    _print_results(forgetting.forgetting(evaluation, **settings), settings["out"], json)
 
 
 def report(*folders: Path, out: Path | None = None) -> None:
@@ -65,7 +65,7 @@ def report(*folders: Path, out: Path | None = None) -> None:
     Args:
         folders: Runs, evaluations, results of `fgrpo forgetting`, the demo's folder, TRL's output_dir, or
             one study.
-        out: The page; unless set, report.html in a single folder, or comparison.html in the last of several.
+        out: The page. The default is report.html in a single folder, or comparison.html in the last one.
     """
     if not folders:
         raise InputError("Name at least one folder to report on.")
@@ -79,15 +79,15 @@ def report(*folders: Path, out: Path | None = None) -> None:
 
 def publish(folders: Sequence[Path], page: Path) -> str:
     """Write the page, and return its tables as text."""
-    from fgrpo.report.contents import gather
-    from fgrpo.report.page import write_page
-    from fgrpo.report.study import read_summary
-    from fgrpo.report.tables import as_text
+    from fgrpo.reporting.contents import read_contents
+    from fgrpo.reporting.page import write_page
+    from fgrpo.reporting.study import read_summary
+    from fgrpo.reporting.tables import as_text
 
     if len(folders) == 1 and (study := read_summary(folders[0])):
         page.parent.mkdir(parents=True, exist_ok=True)
         return printable(study.publish(page))
-    contents = gather(folders)
+    contents = read_contents(folders)
     for warning in contents.warnings:
         log.warning("%s", warning)
     page.parent.mkdir(parents=True, exist_ok=True)
@@ -95,7 +95,7 @@ def publish(folders: Sequence[Path], page: Path) -> str:
     return printable(as_text(contents))
 
 
-def _conclude(summary: Mapping[str, Any], out: str, as_json: bool) -> None:
+def _print_results(summary: Mapping[str, Any], out: str, as_json: bool) -> None:
     folder = Path(out).expanduser()
     text = publish([folder], folder / PAGE)
     print(json_module.dumps(summary) if as_json else f"{text}\n\nReport: {folder / PAGE}")

@@ -1,12 +1,12 @@
-"""Results go to stdout, all else to stderr. Text from files and models never acts on the terminal."""
+"""Print errors and logs to stderr, with control characters escaped. Only results go to stdout."""
 
 import logging
 
 from fgrpo.errors import printable
-from fgrpo.progress import console
+from fgrpo.runtime.progress import console
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     console.print(printable(f"error: {message}"), style="red")
 
 

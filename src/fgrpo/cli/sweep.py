@@ -4,10 +4,10 @@ from typing import Any
 from fgrpo.cli.flags import with_flags
 from fgrpo.cli.measure import PAGE, publish
 from fgrpo.study.settings import SweepSettings, read_study
-from fgrpo.training.settings import ROOMS
+from fgrpo.training.settings import TRAIN_SECTIONS
 
 
-@with_flags(SweepSettings, *ROOMS)
+@with_flags(SweepSettings, *TRAIN_SECTIONS)
 def sweep(study: Path, /, **settings: Any) -> None:
     """Train several arms over several seeds from one starting model, and compare them.
 

@@ -4,9 +4,10 @@ import json as json_module
 from pathlib import Path
 from typing import Any
 
+from fgrpo.analysis.settings import PlanSettings
 from fgrpo.cli.flags import Switch, with_flags
 from fgrpo.errors import InputError
-from fgrpo.theory.settings import Categorical, Grid, PlanSettings, SimulationSettings
+from fgrpo.study.simulation.settings import Categorical, Grid, SimulationSettings
 
 
 @with_flags(Grid, Categorical)
@@ -20,10 +21,10 @@ def simulate(*, json: Switch = False, **settings: Any) -> None:
     """
     resolved = SimulationSettings.from_values(settings)
 
-    from fgrpo.report import simulation as report
-    from fgrpo.theory import simulation
+    from fgrpo.reporting import simulation as report
+    from fgrpo.study.simulation import grid
 
-    runs, summary = simulation.simulate(resolved)
+    runs, summary = grid.simulate(resolved)
     plots = report.draw(runs, Path(resolved.out).expanduser())
     if json:
         print(json_module.dumps(summary))
@@ -41,7 +42,7 @@ def plan(
 
     Args:
         evaluation: The folder of an evaluation of the starting model on them, or of a run. Or give --success.
-        out: The plot, a .png, .svg or .pdf; unless set, plan.png in the evaluation's folder or here.
+        out: The plot, a .png, .svg or .pdf. The default is plan.png in the evaluation's or current folder.
         json: Print the plan as JSON, in place of the tables.
     """
     resolved = PlanSettings.from_values(settings)
@@ -52,9 +53,9 @@ def plan(
     if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--out must be a folder or end in .png, .svg or .pdf, unlike {plot}.")
 
-    from fgrpo.report import plan as report
-    from fgrpo.report.successes import successes
-    from fgrpo.theory import planning
+    from fgrpo.analysis import planning
+    from fgrpo.reporting import plan as report
+    from fgrpo.reporting.successes import successes
 
     success, samples = successes(evaluation, resolved)
     result = {"samples": samples, **planning.plan(success, resolved)}

@@ -3,12 +3,12 @@ from typing import Any
 
 from fgrpo.cli.flags import Switch, with_flags
 from fgrpo.cli.measure import PAGE, publish
-from fgrpo.team import launched
+from fgrpo.runtime.distributed import distributed_from_env
 from fgrpo.training.recipe import resolve_settings
-from fgrpo.training.settings import ROOMS
+from fgrpo.training.settings import TRAIN_SECTIONS
 
 
-@with_flags(*ROOMS)
+@with_flags(*TRAIN_SECTIONS)
 def train(recipe: Path | None = None, /, *, resume: Switch = False, **settings: Any) -> None:
     """Train a model with GRPO, DAPO or CISPO and the focal weight.
 
@@ -23,6 +23,6 @@ def train(recipe: Path | None = None, /, *, resume: Switch = False, **settings: 
     from fgrpo.training import run
 
     result = run.train(recipe, resume=resume, **settings)
-    if launched().leads:
+    if distributed_from_env().is_main:
         print(publish([result.out], result.out / PAGE))
         print(f"\nModel:  {result.model}\nReport: {result.out / PAGE}")

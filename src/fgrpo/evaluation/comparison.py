@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fgrpo.evaluation.passk import pass_at_k
-from fgrpo.evaluation.statistics import Estimate, crossover, paired_bootstrap, subsampled, subsampling_test
+from fgrpo.analysis.passk import pass_at_k
+from fgrpo.analysis.statistics import Estimate, crossover, paired_bootstrap, subsampled, subsampling_test
 from fgrpo.evaluation.store import Benchmark, Evaluation, Tally
 
-EXACT_REACH = 256  # with exact probabilities, solved means more likely than not within this many tries
+EXACT_SOLVED_WITHIN = (
+    256  # with exact probabilities, solved means more likely than not within this many tries
+)
 
 # Settings that change the samples or their grading, and so confound a comparison of models.
 _CONDITIONS = (
@@ -33,13 +35,13 @@ class Comparison:
     problems: int
     difference: Estimate  # at k = 1, 2, 3..., with the bootstrap over problems
     crossover: int | None
-    tested_ks: list[int]  # by the paper's test; none if it does not apply
+    tested_ks: list[int]  # the k of the paper's subsampling test; empty if that does not apply
     test: Estimate | None  # at those k
 
 
 @dataclass(frozen=True)
-class Turnover:
-    lost: list[tuple[Tally, Tally]]  # in the base and in the other, the heaviest loss first
+class LostAndGained:
+    lost: list[tuple[Tally, Tally]]  # in the base and in the other, the largest loss first
     gained: list[tuple[Tally, Tally]]
     lost_by_chance: float | None  # expected if the two models were the same
 
@@ -70,27 +72,27 @@ def compare(pairs: Sequence[Pair]) -> Comparison:
     return Comparison(sum(len(p.keys) for p in pairs), difference, crossover(difference.value), ks, test)
 
 
-def turnover(paired: Pair) -> Turnover:
-    """Problems that one model solves and the other does not."""
+def lost_and_gained(paired: Pair) -> LostAndGained:
+    """Find the problems that one model solves and the other does not."""
     both = [(paired.base.tallies[key], paired.other.tallies[key]) for key in paired.keys]
     lost = sorted((p for p in both if _solved(p[0]) and not _solved(p[1])), key=lambda p: -_rate(p[0]))
     gained = sorted((p for p in both if _solved(p[1]) and not _solved(p[0])), key=lambda p: -_rate(p[1]))
     if paired.base.exact or paired.other.exact:
-        return Turnover(lost, gained, None)
-    # The chance that shuffling a problem's samples between the models leaves the other one no success.
-    chances = [
+        return LostAndGained(lost, gained, None)
+    # The chance that shuffling a problem's samples between the models gives the other one no success.
+    probs = [
         1 - pass_at_k(a.samples + b.samples, a.successes + b.successes, b.samples)
         for a, b in both
         if a.successes + b.successes
     ]
-    return Turnover(lost, gained, float(np.sum(chances)))
+    return LostAndGained(lost, gained, float(np.sum(probs)))
 
 
-def unlike(base: Evaluation, other: Evaluation) -> list[str]:
-    """The ways in which two evaluations differ besides the model."""
+def mismatches(base: Evaluation, other: Evaluation) -> list[str]:
+    """Describe how two evaluations differ in anything other than the model."""
     first, second = base.config, other.config
     notes = [
-        f"{key} is {second[key]!r} against {first[key]!r}"
+        f"{key} is {second[key]!r} instead of {first[key]!r}"
         for key in _CONDITIONS
         if key in first and key in second and first[key] != second[key]
     ]
@@ -99,13 +101,13 @@ def unlike(base: Evaluation, other: Evaluation) -> list[str]:
     elif bool(first.get("endpoint")) != bool(second.get("endpoint")):
         notes.append("one was sampled by a server and one locally")
     for name, benchmark in base.benchmarks.items():
-        notes += [f"{name}: {note}" for note in _unlike_benchmark(benchmark, pair(base, other, name))]
+        notes += [f"{name}: {note}" for note in _benchmark_mismatches(benchmark, pair(base, other, name))]
         if (a := _rules(first, name)) and (b := _rules(second, name)) and a != b:
             notes.append(f"{name}: the benchmark's own template or tolerance was applied to only one")
     return notes
 
 
-def _unlike_benchmark(benchmark: Benchmark, paired: Pair | None) -> list[str]:
+def _benchmark_mismatches(benchmark: Benchmark, paired: Pair | None) -> list[str]:
     if paired is None:
         return ["no problems in common"] if benchmark.tallies else []
     notes = []
@@ -113,8 +115,8 @@ def _unlike_benchmark(benchmark: Benchmark, paired: Pair | None) -> list[str]:
         notes.append(f"only the {len(paired.keys)} problems that both have are compared")
     if paired.base.largest_k != paired.other.largest_k:
         notes.append(
-            f"k goes up to {paired.other.largest_k} against {paired.base.largest_k}, which tilts lost "
-            "and gained"
+            f"k goes up to {paired.other.largest_k} instead of {paired.base.largest_k}, which biases the "
+            "counts of lost and gained problems"
         )
     return notes
 
@@ -128,4 +130,4 @@ def _rate(tally: Tally) -> float:
 
 
 def _solved(tally: Tally) -> bool:
-    return tally.successes > 0 if tally.exact is None else (1 - tally.exact) ** EXACT_REACH < 0.5
+    return tally.successes > 0 if tally.exact is None else (1 - tally.exact) ** EXACT_SOLVED_WITHIN < 0.5

@@ -11,31 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from fgrpo.disk import (
-    FORMAT_VERSION,
-    claimed,
-    read_config,
-    read_rows,
-    row_at,
-    scan_rows,
-    write_config,
-    write_rows,
-    write_text,
-)
+from fgrpo.analysis.statistics import clustered_mean
+from fgrpo.data.problem import Problem
 from fgrpo.errors import InputError
 from fgrpo.evaluation import store
 from fgrpo.evaluation.settings import ForgettingSettings
-from fgrpo.evaluation.statistics import clustered_mean
 from fgrpo.evaluation.trajectories import KIND, TRAJECTORIES, RareSet, vocabulary_fingerprint
-from fgrpo.policy.paths import choose_path
-from fgrpo.policy.policy import Policy
-from fgrpo.policy.prompts import Renderer
-from fgrpo.policy.settings import PromptSettings, RuntimeSettings
-from fgrpo.policy.source import weights_fingerprint
-from fgrpo.policy.storage import load_policy
-from fgrpo.progress import progress
-from fgrpo.settings import anchored
-from fgrpo.tasks.problem import Problem
+from fgrpo.model.capabilities import detect_capabilities
+from fgrpo.model.loading import load_policy
+from fgrpo.model.policy import Policy
+from fgrpo.model.prompts import PromptRenderer
+from fgrpo.model.settings import PromptSettings, RuntimeSettings
+from fgrpo.model.source import weights_fingerprint
+from fgrpo.runtime.progress import progress
+from fgrpo.storage.files import read_rows, row_at, scan_rows, write_json, write_rows
+from fgrpo.storage.folders import FORMAT_VERSION, lock_output_dir, read_config, write_config
+from fgrpo.tasks.paths import resolve_paths
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +35,7 @@ _FEW = 10
 
 
 def forgetting(evaluation: Path, **values: Any) -> dict[str, Any]:
-    settings = ForgettingSettings.from_values(anchored(values, Path.cwd()))
+    settings = ForgettingSettings.from_values(resolve_paths(values, Path.cwd()))
     folder = Path(settings.out).expanduser()
     source = read_config(evaluation)
     if source["kind"] != store.KIND:
@@ -58,8 +49,9 @@ def forgetting(evaluation: Path, **values: Any) -> dict[str, Any]:
         "evaluation": str(evaluation.resolve()),
         "samples_bytes": (evaluation / store.SAMPLES).stat().st_size,
     }
-    with claimed(folder, KIND):
-        if (folder / store.SUMMARY).exists():  # the last file that `_choose` writes
+    runtime = settings.section(RuntimeSettings)
+    with lock_output_dir(folder, KIND):
+        if (folder / store.SUMMARY).exists():  # the last file that is written when trajectories are chosen
             stored = read_config(folder)
             free = {"out", "model", *set(RuntimeSettings.model_fields) - {"dtype"}}
             settings.check_unchanged(stored, free, f"add to {folder}")
@@ -67,79 +59,84 @@ def forgetting(evaluation: Path, **values: Any) -> dict[str, Any]:
                 raise InputError(
                     f"{folder} holds trajectories chosen from other samples. Choose another out."
                 )
+            summary, kept = json.loads((folder / store.SUMMARY).read_text()), RareSet.read(folder)
         else:
-            _choose(evaluation, source, settings, folder, record)
-        summary = json.loads((folder / store.SUMMARY).read_text())
+            base = settings.base_model
+            if base == source.get("model") and source.get("weights") not in (None, weights_fingerprint(base)):
+                raise InputError(
+                    f"The weights in {base} have changed since {evaluation} was made. Pass --base-model."
+                )
+            summary, kept = _choose(
+                evaluation, source, base, runtime, settings.rare_share, settings.per_quantile
+            )
+            config = {**settings.model_dump(exclude={"model"}), **record, "vocabulary": kept.vocabulary}
+            write_config(folder, KIND, config)
+            write_rows(folder / TRAJECTORIES, kept.rows)
+            write_json(folder / store.SUMMARY, summary)
         for model in settings.model:
-            summary["models"][model] = _measure(folder, model, settings)
-            _write_summary(folder, summary)
+            summary["models"][model] = _measure(kept, model, runtime)
+            write_json(folder / store.SUMMARY, summary)
     return summary
 
 
 def _choose(
     evaluation: Path,
     source: Mapping[str, Any],
-    settings: ForgettingSettings,
-    folder: Path,
-    record: Mapping[str, Any],
-) -> None:
-    base = str(settings.base_model)
-    if base == source.get("model") and source.get("weights") not in (None, weights_fingerprint(base)):
-        raise InputError(
-            f"The weights in {base} have changed since {evaluation} was made. Pass --base-model."
-        )
-    policy = load_policy(settings, base)
+    base: str,
+    runtime: RuntimeSettings,
+    rare_share: float,
+    per_quantile: int,
+) -> tuple[dict[str, Any], RareSet]:
+    """Rank the correct samples by NLL under the base model. Return a summary, and those kept per quantile."""
+    policy = load_policy(runtime, base)
     samples = _CorrectSamples(evaluation, source, policy)
     if not samples.offsets:
         raise InputError(f"{evaluation} has no correct sample. Evaluate more samples, or easier problems.")
-    choose_path(policy, max(RareSet(rows).longest for rows in samples.by_problem()), settings.share_prefix)
+    detect_capabilities(
+        policy, max(RareSet(rows).longest for rows in samples.by_problem()), runtime.share_prefix
+    )
     scored = []
     with progress("base model", 0, len(samples.offsets)) as advance:
         for rows in samples.by_problem():
-            scored.append(RareSet(rows).nll(policy, settings.micro_batch_tokens))
+            scored.append(RareSet(rows).nll(policy, runtime.micro_batch_tokens))
             advance("", len(rows))
     nll = np.concatenate(scored)
 
     rarest_first = np.argsort(-nll, kind="stable")
-    ends = [settings.rare_share, *(end for end in _QUANTILE_ENDS if end > settings.rare_share)]
+    ends = [rare_share, *(end for end in _QUANTILE_ENDS if end > rare_share)]
     cuts = sorted({0, *(math.ceil(round(end * len(nll), 6)) for end in ends)})
     quantiles = []
     chosen: dict[int, int] = {}
     for number, (start, end) in enumerate(pairwise(cuts)):
-        count = end - start if number == 0 else min(end - start, settings.per_quantile)
+        count = end - start if number == 0 else min(end - start, per_quantile)
         members = rarest_first[np.linspace(start, end - 1, count).round().astype(int)]
         chosen |= dict.fromkeys(members.tolist(), number)
         share = {"from": start / len(nll), "to": end / len(nll)}
         quantiles.append({**share, "trajectories": count, "base_nll": float(nll[members].mean())})
     if cuts[1] < _FEW:
         log.warning(
-            "Only %d of the %d correct samples count as rare. More samples would be safer.", cuts[1], len(nll)
+            "Only %d of the %d correct samples count as rare. Evaluate more samples for a reliable result.",
+            cuts[1],
+            len(nll),
         )
 
     rows = [{**samples.row(i), "base_nll": float(nll[i]), "quantile": chosen[i]} for i in sorted(chosen)]
-    write_config(
-        folder,
-        KIND,
-        {
-            **settings.model_dump(exclude={"model"}),
-            **record,
-            "vocabulary": vocabulary_fingerprint(policy, rows),
-        },
-    )
-    write_rows(folder / TRAJECTORIES, rows)
-    _write_summary(
-        folder,
-        {"format_version": FORMAT_VERSION, "correct_samples": len(nll), "quantiles": quantiles, "models": {}},
-    )
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "correct_samples": len(nll),
+        "quantiles": quantiles,
+        "models": {},
+    }
+    return summary, RareSet(rows, base, vocabulary_fingerprint(policy, rows))
 
 
-def _measure(folder: Path, model: str, settings: ForgettingSettings) -> dict[str, Any]:
+def _measure(kept: RareSet, model: str, runtime: RuntimeSettings) -> dict[str, Any]:
     log.info("Scoring the trajectories under %s.", model)
-    policy = load_policy(settings, model)
-    kept = RareSet.read(folder, policy, only_rare=False)
-    choose_path(policy, kept.longest, settings.share_prefix)
+    policy = load_policy(runtime, model)
+    kept.check_tokenizer(policy)
+    detect_capabilities(policy, kept.longest, runtime.share_prefix)
     by_quantile: dict[int, dict[tuple[str, str], list[float]]] = defaultdict(lambda: defaultdict(list))
-    for row, rise in zip(kept.rows, kept.rises(policy, settings.micro_batch_tokens), strict=True):
+    for row, rise in zip(kept.rows, kept.rises(policy, runtime.micro_batch_tokens), strict=True):
         by_quantile[row["quantile"]][row["benchmark"], row["problem_id"]].append(rise)
     results = []
     for _, by_problem in sorted(by_quantile.items()):
@@ -148,12 +145,8 @@ def _measure(folder: Path, model: str, settings: ForgettingSettings) -> dict[str
     return {**results[0], "quantiles": results}
 
 
-def _write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
-    write_text(folder / store.SUMMARY, json.dumps(summary, indent=1) + "\n")
-
-
 class _CorrectSamples:
-    """An evaluation's correct samples in tokens, read from disk when asked for."""
+    """An evaluation's correct samples as tokens. They are read from disk on demand."""
 
     def __init__(self, folder: Path, config: Mapping[str, Any], policy: Policy) -> None:
         self._file = folder / store.SAMPLES
@@ -170,7 +163,7 @@ class _CorrectSamples:
         self.offsets = [offset for offsets in self._grouped.values() for offset in offsets]
 
         # The stored messages have the template and system prompt in them already.
-        render = Renderer(
+        render = PromptRenderer(
             policy.tokenizer,
             PromptSettings(**{k: config.get(k) for k in ("chat", "chat_template", "thinking")}),
         )
@@ -191,7 +184,7 @@ class _CorrectSamples:
 
     def _at(self, offset: int) -> dict[str, Any]:
         sample = row_at(self._file, offset)
-        # A server returns only text, which is then spelled the tokenizer's usual way.
+        # A server returns only text, which has to be tokenized again.
         tokens = sample.get("tokens") or [
             *self._tokenizer.encode(sample["completion"], add_special_tokens=False),
             *[self._stop] * sample["finished"],

@@ -1,9 +1,9 @@
 from pydantic import Field
 
-from fgrpo.policy.settings import PromptSettings, RuntimeSettings
-from fgrpo.sampling.settings import DecodingSettings, EndpointSettings, SamplingSettings
-from fgrpo.settings import Settings
-from fgrpo.tasks.settings import ColumnSettings
+from fgrpo.config import Settings
+from fgrpo.data.settings import ColumnSettings
+from fgrpo.model.settings import PromptSettings, RuntimeSettings
+from fgrpo.rollout.settings import DecodingSettings, EndpointSettings, SamplingSettings
 from fgrpo.verifiers.settings import VerifierSettings
 
 
@@ -13,18 +13,18 @@ class EvalJob(Settings):
     model: str = Field(min_length=1)
     """A hub name, or the folder of a model, adapter or run; with --endpoint, the server's name for it."""
     data: list[str] = Field(min_length=1)
-    """Files, benchmarks, the suites math and ood, or any other source. NAME=SOURCE gives one a name."""
+    """Files, benchmarks, the suites math and ood, or any other source. NAME=SOURCE renames a source."""
     out: str = Field(min_length=1)
     """The evaluation's folder. If it holds this evaluation already, that is continued."""
     samples: int = Field(16, ge=1)
-    """Samples of each problem, and so the largest k."""
+    """Samples per problem, which is also the largest k."""
     limit: int | None = Field(None, ge=1)
-    """Only the first so many problems of each benchmark."""
+    """Evaluate only the first N problems of each benchmark."""
     seed: int = Field(0, ge=0, lt=2**32)
-    """Decides the samples."""
+    """The random seed for sampling."""
 
 
-EVAL_ROOMS = (
+EVAL_SECTIONS = (
     *(EvalJob, SamplingSettings, DecodingSettings, PromptSettings),
     *(EndpointSettings, RuntimeSettings, ColumnSettings, VerifierSettings),
 )
@@ -49,12 +49,12 @@ class ScoreJob(Settings):
     out: str = Field(min_length=1)
     """A new folder for the graded samples."""
     data: str | None = None
-    """The problems, where the generations do not hold their own gold answers."""
+    """The problems, if the generations do not include their gold answers."""
     completion_column: list[str] = Field(default_factory=list)
     """The column or columns with the completions."""
 
 
-SCORE_ROOMS = (ScoreJob, ColumnSettings, VerifierSettings)
+SCORE_SECTIONS = (ScoreJob, ColumnSettings, VerifierSettings)
 
 
 class ScoreSettings(VerifierSettings, ColumnSettings, ScoreJob):
@@ -71,12 +71,12 @@ class ForgettingJob(Settings):
     base_model: str | None = None
     """The model that was evaluated, if the evaluation's name for it does not load here."""
     rare_share: float = Field(0.01, gt=0, le=1)
-    """The share of correct trajectories, by highest NLL a token, that counts as rare."""
+    """The share of correct trajectories, by highest NLL per token, that counts as rare."""
     per_quantile: int = Field(256, ge=1)
-    """The most trajectories kept from each of the commoner quantiles."""
+    """The maximum number of trajectories kept from each of the more common quantiles."""
 
 
-FORGETTING_ROOMS = (ForgettingJob, RuntimeSettings)
+FORGETTING_SECTIONS = (ForgettingJob, RuntimeSettings)
 
 
 class ForgettingSettings(RuntimeSettings, ForgettingJob):

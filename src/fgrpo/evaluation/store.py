@@ -1,20 +1,23 @@
-"""An evaluation on disk. It is read in one pass that keeps counts and byte offsets, never completions."""
+"""An evaluation's stored rows, and the counts made from them. Completions are never kept in memory."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fgrpo.disk import read_config, read_rows, scan_rows
+from fgrpo.analysis.passk import exact_pass_at_k, pass_curves
+from fgrpo.data.benchmarks import SUITES
+from fgrpo.data.manifest import digest
+from fgrpo.data.problem import Messages, Problem
 from fgrpo.errors import InputError
-from fgrpo.evaluation.passk import exact_pass_at_k, pass_curves
-from fgrpo.sampling.completion import Completion
-from fgrpo.tasks.benchmarks import SUITES
-from fgrpo.tasks.manifest import digest
-from fgrpo.tasks.problem import Messages, Problem
+from fgrpo.rollout.collector import Group
+from fgrpo.rollout.rollout import Rollout
+from fgrpo.storage.files import read_rows, scan_rows
+from fgrpo.storage.folders import read_config
 from fgrpo.verifiers.verdict import Verdict
 
 KIND = "evaluation"
@@ -24,7 +27,7 @@ UNGRADABLE = "its answer is missing or unreadable"
 
 
 def problem_row(benchmark: str, problem: Problem, messages: Messages | None = None) -> dict[str, Any]:
-    """`key` pairs a problem across evaluations, whatever its id and the template around it."""
+    """Return a row of problems.jsonl. Its `key` matches the problem across evaluations, whatever its id."""
     key = digest(problem.key or problem.id)
     return {
         "benchmark": benchmark,
@@ -37,29 +40,38 @@ def problem_row(benchmark: str, problem: Problem, messages: Messages | None = No
 
 
 def sample_row(
-    benchmark: str, problem: Problem, index: int, completion: Completion, verdict: Verdict
+    benchmark: str, problem: Problem, index: int, rollout: Rollout, verdict: Verdict
 ) -> dict[str, Any]:
     undecided = "it gave no verdict" if verdict.reward is None and verdict.correct is not None else None
     optional = {
         "extracted": verdict.extracted,
         "failure": verdict.failure or undecided,
         "scores": verdict.scores,
-        "tokens": completion.tokens,
+        "tokens": rollout.tokens,
     }
     return {
         "benchmark": benchmark,
         "problem_id": problem.id,
         "index": index,
-        "completion": completion.text,
+        "completion": rollout.text,
         "correct": verdict.correct,
-        "finished": completion.finished,
+        "finished": rollout.finished,
         **{name: value for name, value in optional.items() if value},
     }
 
 
+def sample_rows(benchmark: str, group: Group) -> list[dict[str, Any]]:
+    samples = zip(group.indices, group.rollouts, group.verdicts, strict=not group.error)
+    return [sample_row(benchmark, group.problem, *sample) for sample in samples]
+
+
+def failure_row(benchmark: str, problem: Problem, samples: int, error: str) -> dict[str, Any]:
+    return {"benchmark": benchmark, "problem_id": problem.id, "samples": samples, "error": error}
+
+
 @dataclass
 class Tally:
-    """One problem's samples."""
+    """The counts of one problem's samples. Offsets are 0 unless the evaluation was read from disk."""
 
     id: str
     offset: int  # of its row in problems.jsonl
@@ -72,10 +84,10 @@ class Tally:
 
     @property
     def majority(self) -> float:
-        """Whether the commonest answer is right. Tied answers share the credit."""
+        """Return 1 if the most common answer is correct, and 0 if not. Tied answers share the credit."""
         most = max(self.votes.values(), default=0)
-        leaders = [self.right_votes[answer] / most for answer, count in self.votes.items() if count == most]
-        return sum(leaders) / max(1, len(leaders))
+        winners = [self.right_votes[answer] / most for answer, count in self.votes.items() if count == most]
+        return sum(winners) / max(1, len(winners))
 
 
 @dataclass
@@ -95,14 +107,14 @@ class Benchmark:
         )
 
     def counts(self, keys: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Samples and successes."""
+        """Return each problem's number of samples and of successes."""
         samples, successes = np.array(
             [(self.tallies[key].samples, self.tallies[key].successes) for key in keys]
         ).T
         return samples, successes
 
     def curves(self, largest_k: int, keys: Sequence[str] | None = None) -> np.ndarray:
-        """pass@1 to pass@largest_k of each problem."""
+        """Return pass@1 to pass@largest_k of each problem."""
         keys = list(self.tallies) if keys is None else keys
         if self.exact:
             success = np.array([self.tallies[key].exact for key in keys])
@@ -118,7 +130,7 @@ class Evaluation:
 
     @property
     def scopes(self) -> dict[str, list[str]]:
-        """What is reported on: each suite with several of its benchmarks here, then each benchmark."""
+        """The benchmarks of each report section: first any suite that has several, then each one alone."""
         present = [name for name, benchmark in self.benchmarks.items() if benchmark.tallies]
         suites = {suite: [name for name in members if name in present] for suite, members in SUITES.items()}
         return {suite: names for suite, names in suites.items() if len(names) > 1} | {
@@ -126,50 +138,74 @@ class Evaluation:
         }
 
 
+class SampleCounter:
+    """Counts rows into tallies, whether they were just graded or are being read from disk."""
+
+    def __init__(self, problem_rows: Iterable[Mapping[str, Any]] = ()) -> None:
+        self._benchmarks: dict[str, Benchmark] = {}
+        self._by_id: dict[tuple[str, str], Tally] = {}
+        for row in problem_rows:
+            self.add_problem(row)
+
+    def add_problem(self, row: Mapping[str, Any], offset: int = 0) -> None:
+        tallies, key = self._benchmarks.setdefault(row["benchmark"], Benchmark()).tallies, row["key"]
+        while key in tallies:  # the same prompt with another answer
+            key += "+"
+        tally = Tally(row["problem_id"], offset, row.get("success"))
+        tallies[key] = self._by_id[row["benchmark"], tally.id] = tally
+
+    def add_sample(self, row: Mapping[str, Any], offset: int = 0) -> None:
+        benchmark = self._benchmarks[row["benchmark"]]
+        benchmark.reasons = {key: row[key] for key in ("failure", "error") if key in row} | benchmark.reasons
+        totals = benchmark.totals
+        if row["correct"] is None:
+            totals["missing_samples"] += 1
+            return
+        tally = self._by_id[row["benchmark"], row["problem_id"]]
+        tally.samples += 1
+        tally.successes += row["correct"]
+        tally.examples.setdefault(row["correct"], offset)
+        if "extracted" in row:
+            tally.votes[hash(row["extracted"])] += 1
+            tally.right_votes[hash(row["extracted"])] += row["correct"]
+        totals["samples"] += 1
+        totals["truncated"] += not row["finished"]
+        totals["verifier_failures"] += "failure" in row
+        totals.update(row.get("scores"))
+
+    def add_failures(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        for row in rows:
+            benchmark = self._benchmarks[row["benchmark"]]
+            benchmark.totals["missing_samples"] += row["samples"]
+            benchmark.reasons.setdefault("error", row["error"])
+
+    def benchmarks(self) -> dict[str, Benchmark]:
+        """Return the counts so far, leaving out the problems that have no result."""
+        result = {}
+        for name, benchmark in self._benchmarks.items():
+            kept = {key: t for key, t in benchmark.tallies.items() if t.samples or t.exact is not None}
+            totals = Counter({**benchmark.totals, "left_out": len(benchmark.tallies) - len(kept)})
+            result[name] = Benchmark(kept, totals, benchmark.reasons)
+        return result
+
+
 def read_evaluation(folder: Path) -> Evaluation:
     config = read_config(folder)
     if config["kind"] != KIND:
         raise InputError(f"{folder} is not an evaluation. Make one with `fgrpo eval` or `fgrpo score`.")
-    benchmarks: dict[str, Benchmark] = {}
-    by_id: dict[tuple[str, str], Tally] = {}
-    try:
+    counter = SampleCounter()
+    with explain_damage(folder):
         for span, row in scan_rows(folder / PROBLEMS):
-            tallies, key = benchmarks.setdefault(row["benchmark"], Benchmark()).tallies, row["key"]
-            while key in tallies:  # the same prompt with another answer
-                key += "+"
-            tally = Tally(row["problem_id"], span.start, row.get("success"))
-            tallies[key] = by_id[row["benchmark"], tally.id] = tally
+            counter.add_problem(row, span.start)
         for span, row in scan_rows(folder / SAMPLES):
-            benchmark = benchmarks[row["benchmark"]]
-            benchmark.reasons = {
-                key: row[key] for key in ("failure", "error") if key in row
-            } | benchmark.reasons
-            if row["correct"] is None:
-                benchmark.totals["missing_samples"] += 1
-            else:
-                _count(by_id[row["benchmark"], row["problem_id"]], benchmark.totals, row, span.start)
-        for row in read_rows(folder / FAILURES):
-            benchmarks[row["benchmark"]].totals["missing_samples"] += row["samples"]
-            benchmarks[row["benchmark"]].reasons.setdefault("error", row["error"])
+            counter.add_sample(row, span.start)
+        counter.add_failures(read_rows(folder / FAILURES))
+    return Evaluation(folder, config, counter.benchmarks())
+
+
+@contextmanager
+def explain_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError) as error:
-        raise InputError(f"{folder} is damaged: a row lacks or misnames {error}.") from None
-    for benchmark in benchmarks.values():
-        kept = {
-            key: tally for key, tally in benchmark.tallies.items() if tally.samples or tally.exact is not None
-        }
-        benchmark.totals["left_out"] = len(benchmark.tallies) - len(kept)
-        benchmark.tallies = kept
-    return Evaluation(folder, config, benchmarks)
-
-
-def _count(tally: Tally, totals: Counter[str], row: Mapping[str, Any], offset: int) -> None:
-    tally.samples += 1
-    tally.successes += row["correct"]
-    tally.examples.setdefault(row["correct"], offset)
-    if "extracted" in row:
-        tally.votes[hash(row["extracted"])] += 1
-        tally.right_votes[hash(row["extracted"])] += row["correct"]
-    totals["samples"] += 1
-    totals["truncated"] += not row["finished"]
-    totals["verifier_failures"] += "failure" in row
-    totals.update(row.get("scores"))
+        raise InputError(f"{folder} is damaged: a row has a missing or invalid field ({error}).") from None

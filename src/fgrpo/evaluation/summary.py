@@ -1,17 +1,16 @@
-"""An evaluation's figures, as `--json` prints them and `summary.json` keeps them."""
+"""An evaluation's scores, as `--json` prints them and `summary.json` keeps them."""
 
-import json
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fgrpo.disk import FORMAT_VERSION, write_text
+from fgrpo.analysis.statistics import mean_interval
 from fgrpo.errors import InputError
-from fgrpo.evaluation.statistics import level
-from fgrpo.evaluation.store import SUMMARY, Benchmark, Evaluation, read_evaluation
+from fgrpo.evaluation.store import SUMMARY, Benchmark, Evaluation
+from fgrpo.storage.files import write_json
+from fgrpo.storage.folders import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +28,14 @@ def summarise_evaluation(evaluation: Evaluation) -> dict[str, Any]:
     return summary
 
 
-def conclude(folder: Path) -> dict[str, Any]:
-    """Write the summary of a finished evaluation, and warn of what would mislead its reader."""
-    evaluation = read_evaluation(folder)
+def write_summary(evaluation: Evaluation) -> dict[str, Any]:
+    """Write the summary of a finished evaluation, and warn about missing, failed or truncated samples."""
     summary = summarise_evaluation(evaluation)
     for name, benchmark in evaluation.benchmarks.items():
         totals = benchmark.totals
         if missing := totals["missing_samples"]:
             log.warning(
-                "%s: %d samples are missing, and do not count as wrong. The first: %s",
+                "%s: %d samples are missing, and do not count as wrong. The first reason: %s",
                 name,
                 missing,
                 benchmark.reasons["error"],
@@ -58,16 +56,18 @@ def conclude(folder: Path) -> dict[str, Any]:
     if not summary["benchmarks"]:
         reasons = [benchmark.reasons.get("error") for benchmark in evaluation.benchmarks.values()]
         raise InputError(f"No problem has a graded sample: {reasons[0]}")
-    write_text(folder / SUMMARY, json.dumps(summary, indent=1) + "\n")
+    write_json(evaluation.folder / SUMMARY, summary)
     return summary
 
 
 def _figures(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
     largest = min(benchmark.largest_k for benchmark in benchmarks)
-    passes = level([benchmark.curves(largest) for benchmark in benchmarks])
+    passes = mean_interval([benchmark.curves(largest) for benchmark in benchmarks])
     majority = None
     if all(any(tally.votes for tally in benchmark.tallies.values()) for benchmark in benchmarks):
-        voted = level([np.array([[tally.majority] for tally in b.tallies.values()]) for b in benchmarks])
+        voted = mean_interval(
+            [np.array([[tally.majority] for tally in b.tallies.values()]) for b in benchmarks]
+        )
         majority = {"value": float(voted.value[0]), "interval": [float(voted.low[0]), float(voted.high[0])]}
     ks = [str(k) for k in range(1, largest + 1)]
     return {

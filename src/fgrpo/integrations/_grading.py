@@ -1,57 +1,52 @@
-"""Our verifiers on a host's rows."""
+"""Our verifier for the rows of TRL and verl."""
 
 import logging
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fgrpo.data.layouts import Columns, detect_layout
+from fgrpo.data.problem import Problem
+from fgrpo.data.settings import ColumnSettings
 from fgrpo.errors import InputError
-from fgrpo.tasks.layouts import Columns, recognise
-from fgrpo.tasks.problem import Problem
-from fgrpo.tasks.settings import ColumnSettings
+from fgrpo.tasks.registry import create_verifier, row_verifiers
 from fgrpo.verifiers.settings import VerifierSettings
 from fgrpo.verifiers.verdict import Attempt, Verdict
-from fgrpo.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
 
 class HostVerifier:
-    """Lives as long as the host keeps it, and may be called from several threads."""
+    """Reads a host's rows as problems and calls `Verifier`, whose workers end when this object is freed."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         values = dict(settings)
         self._columns = ColumnSettings.from_values({"answer_column": values.pop("answer_column", None)})
         function = values["verifier"] if callable(values.get("verifier")) else None
-        # A host starts one of these in each of its many processes.
-        self._verifier = Verifier(VerifierSettings.from_values({"verifier_workers": 2, **values}), function)
-        self._lock = threading.Lock()
+        # The default is small, because a host creates one of these in each of its many processes.
+        resolved = VerifierSettings.from_values({"verifier_workers": 2, **values})
+        self._verifier, self._row_verifiers = (
+            create_verifier(resolved, function),
+            row_verifiers(resolved.verifier),
+        )
         self._warned: set[str] = set()
-        self.lowest = 0.0  # of 0 and the rewards so far
+        self.lowest_reward = 0.0  # the minimum of 0 and all rewards so far
         weakref.finalize(self, self._verifier.close)
 
     def problem(self, row: Mapping[str, Any]) -> Problem:
         # The host wrote the prompt, so we must not shuffle any options into it.
-        layout = replace(recognise(Columns([row]), self._columns), prompt=None, options=())
-        problem = replace(layout.read(row, 0), prompt=_as_text(row.get("prompt") or ""))
-        if layout.answer is None and self._verifier.lacks_answer(problem.verifier, None):
+        layout = replace(detect_layout(Columns([row]), self._columns), prompt=None, options=())
+        problem = replace(layout.read(row, 0, self._row_verifiers), prompt=_as_text(row.get("prompt") or ""))
+        if layout.answer is None and self._verifier.needs_answer(problem.verifier):
             raise InputError(f"None of {Columns([row])} is known to hold the gold answer. Set answer_column.")
         return problem
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        """A row with no gold answer gets no verdict."""
-        with self._lock:
-            started = [
-                [lambda: [Verdict(None)]]
-                if self._verifier.lacks_answer(one.verifier, one.answer)
-                else self._verifier.start([one])
-                for one in attempts
-            ]
-        verdicts = [verdict for (verdict,) in self._verifier.collect(started)]
+        """Grade each attempt on its own, since a host's batch may hold only part of a group."""
+        verdicts = [verdict for (verdict,) in self._verifier.grade([[attempt] for attempt in attempts])]
         for verdict in verdicts:
-            self.lowest = min(self.lowest, verdict.reward or 0)
+            self.lowest_reward = min(self.lowest_reward, verdict.reward or 0)
             if verdict.failure and (kind := verdict.failure.partition(":")[0]) not in self._warned:
                 self._warned.add(kind)
                 log.warning("The verifier failed on a completion: %s", verdict.failure)
@@ -59,7 +54,7 @@ class HostVerifier:
 
 
 def _as_text(prompt: Any) -> Any:
-    """A message's content may be a list of texts and images."""
+    """Flatten message contents that are lists of text and image parts."""
 
     def text(content: Any) -> str:
         return (

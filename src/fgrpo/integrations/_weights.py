@@ -1,52 +1,57 @@
-"""The focal weight of each rollout in a host's batch."""
+"""The focal weight of each rollout in a TRL or verl batch. This needs only torch and pydantic."""
 
 import math
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fgrpo.errors import InputError
 from fgrpo.objective.advantage import focal_weight
+from fgrpo.verifiers.correctness import AmbiguousRewards, CorrectnessRule
 
 
 class Weights(NamedTuple):
-    rollouts: Tensor  # a weight for each
+    rollouts: Tensor  # each rollout's weight
     success_rate: float
     mean: float  # over groups
 
 
-@dataclass
-class Weigher:
-    gamma: float
-    threshold: float | None
-    threshold_name: str  # as the host's users would set it
-    _seen: set[float] = field(default_factory=set)
+class FocalWeighter:
+    def __init__(self, gamma: float, threshold: float | None, threshold_name: str) -> None:
+        """`threshold_name` is the setting's name in the host library, for error messages."""
+        if not (_is_number(gamma) and gamma >= 0):
+            raise InputError(f"focal_gamma must be a finite number that is not negative, not {gamma!r}.")
+        if threshold is not None and not _is_number(threshold):
+            raise InputError(f"focal_threshold must be a finite number, not {threshold!r}.")
+        self.gamma, self.threshold = gamma, threshold
+        self._is_correct = CorrectnessRule(
+            None, f"Set {threshold_name} to the lowest reward of a correct rollout."
+        )
 
-    def __post_init__(self) -> None:
-        if not (_is_number(self.gamma) and self.gamma >= 0):
-            raise InputError(f"focal_gamma must be a finite number from 0 up, not {self.gamma!r}.")
-        if self.threshold is not None and not _is_number(self.threshold):
-            raise InputError(f"focal_threshold must be a finite number, not {self.threshold!r}.")
+    def __call__(self, rewards: Tensor, groups: Tensor, correct: Tensor | None = None) -> Weights | None:
+        """Return the weights, or None if gamma is 0 and the rewards do not show which rollouts are correct.
 
-    def __call__(self, rewards: Tensor, groups: Tensor) -> Weights | None:
-        """`groups` numbers each rollout's group, and a NaN reward is no verdict.
-
-        Returns None where gamma is 0 and the rewards do not say what is correct.
+        Args:
+            rewards: Each rollout's reward, or NaN if it has no verdict.
+            groups: The number of each rollout's group.
+            correct: The verifier's decisions, if the host can pass them on.
         """
-        # CUDA's bincount is refused in deterministic runs.
+        # CUDA's bincount is not allowed in deterministic runs.
         device, rewards, groups = rewards.device, rewards.cpu(), groups.cpu()
         scored = ~rewards.isnan()
-        if self.threshold is None:
-            self._seen = set(sorted({*self._seen, *rewards[scored].tolist()})[-5:])
-            if not (self._seen <= {0, 1} or self._seen <= {-1, 1}):
+        if correct is None:
+            if self.threshold is not None:
+                # Rounded like the rewards, so that a float32 reward of 0.7 reaches a threshold of 0.7.
+                dtype = torch.result_type(rewards, self.threshold)
+                self._is_correct.threshold = torch.tensor(self.threshold, dtype=dtype).item()
+            try:
+                correct = torch.tensor(self._is_correct(rewards.tolist()))
+            except AmbiguousRewards:
                 if self.gamma == 0:
                     return None
-                raise InputError(
-                    f"Rewards such as {sorted(self._seen)} do not say which rollouts are correct, as 0/1 and "
-                    f"-1/+1 do. Set {self.threshold_name} to the least reward of a correct rollout."
-                )
-        correct = rewards >= (1 if self.threshold is None else self.threshold)
+                raise
+        correct = correct.cpu().bool() & scored
         counts = groups.bincount(scored.float())
         weights = focal_weight(groups.bincount(correct.float()) / counts.clamp(min=1), self.gamma)
         mean = weights[counts > 0].mean()

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,8 +13,7 @@ from transformers import TrainerCallback
 
 from fgrpo.errors import FgrpoError, InputError, suggestion
 from fgrpo.integrations._grading import HostVerifier
-from fgrpo.integrations._weights import Weigher
-from fgrpo.sampling.completion import Completion, attempt
+from fgrpo.integrations._weights import FocalWeighter
 
 try:
     import trl
@@ -40,11 +39,11 @@ class FGRPOConfig(trl.GRPOConfig):
     )
     focal_threshold: float | None = field(
         default=None,
-        metadata={"help": "Its least reward for a correct rollout. Not needed for 0/1 or -1/+1 rewards."},
+        metadata={"help": "Its lowest reward for a correct rollout. Not needed for 0/1 or -1/+1 rewards."},
     )
 
     def __post_init__(self) -> None:
-        _weigher(self)  # refuses a bad value before any model loads
+        _weighter(self)  # refuses a bad value before any model loads
         super().__post_init__()
 
 
@@ -63,9 +62,10 @@ class FGRPOTrainer(trl.GRPOTrainer):
         super().__init__(model, reward_funcs, args, *more, **options)
         _expect("advantages" in getattr(self, "_logs", ()), "logs its advantages elsewhere")
         focal = FGRPOConfig if args is None else args  # the class holds the defaults
-        self._weigher = _weigher(focal)
+        self._weighter = _weighter(focal)
         self._correctness = _column(self.reward_func_names, focal)
         self._gathered_rewards: Tensor | None = None
+        self._gathered_correct: Tensor | None = None  # set if one of our verifiers decides it
         tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
         for function in self.reward_funcs:
             if isinstance(function, VerifierReward) and function.eos_token_ids is None:
@@ -74,33 +74,39 @@ class FGRPOTrainer(trl.GRPOTrainer):
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
         rewards = self._gathered_rewards = super()._calculate_rewards(*args, **kwargs)
+        function = None if self._correctness is None else self.reward_funcs[self._correctness]
+        # A subclass may change the verifier's rewards, so its correctness comes from those rewards.
+        if type(function) is VerifierReward and self._weighter.threshold is None:
+            own = torch.tensor(function._last_correct, dtype=rewards.dtype, device=rewards.device)
+            self._gathered_correct = self.accelerator.gather(own)
         return rewards
 
     def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self._gathered_rewards = None
         batch = super()._generate_and_score_completions(*args, **kwargs)
-        # The rewards are every process's, so each group is whole here. The advantages are only this one's.
+        # The rewards are gathered from all processes, so every group is complete. The advantages are local.
         rewards: Any = self._gathered_rewards
         _expect(isinstance(rewards, Tensor) and "advantages" in batch, "no longer calls the hooks as it did")
         count, accelerator = len(batch["advantages"]), self.accelerator
         shape = count * accelerator.num_processes, len(self.reward_func_names)
         _expect(
-            rewards.shape == shape and batch["advantages"].ndim == 1, "shapes rewards or advantages otherwise"
+            rewards.shape == shape and batch["advantages"].ndim == 1,
+            "has changed the shape of its rewards or advantages",
         )
         if self._correctness is None:
             return batch
         mode = "train" if self.model.training else "eval"
         size = self.num_generations if mode == "train" else self.num_generations_eval
         groups = torch.arange(len(rewards), device=rewards.device) // size
-        weights = self._weigher(rewards[:, self._correctness], groups)
+        weights = self._weighter(rewards[:, self._correctness], groups, self._gathered_correct)
         if weights is None:
             return batch
 
         batch["advantages"] = batch["advantages"] * weights.rollouts.split(count)[accelerator.process_index]
-        logged = self._logs["advantages"]  # it keeps only the newest
+        logged = self._logs["advantages"]  # a deque that keeps only the newest
         for back, weight in enumerate(weights.rollouts.flip(0)[: len(logged)].tolist(), 1):
             logged[-back] *= weight
-        values = {"success_rate": weights.success_rate, "weight": weights.mean, "gamma": self._weigher.gamma}
+        values = {"success_rate": weights.success_rate, "weight": weights.mean, "gamma": self._weighter.gamma}
         for name, value in values.items():
             self._metrics[mode][f"focal/{name}"].append(value)
         return batch
@@ -110,8 +116,8 @@ class VerifierReward:
     """One of our verifiers as a TRL reward function. It reads the gold answer from the data set's columns.
 
     Args:
-        verifier: A built-in verifier's name, or FILE.py:FUNCTION; unless set, the one that suits each row.
-        eos_token_ids: What tells a finished completion from one that was cut off. `FGRPOTrainer` fills it in.
+        verifier: A built-in verifier's name, or FILE.py:FUNCTION; by default each row picks one.
+        eos_token_ids: The tokens that end a finished completion. `FGRPOTrainer` fills them in.
         thinking: The chat template opens a <think>, so a completion that never closes it has no answer.
         **settings: `answer_column`, `tolerance`, `verifier_timeout` and the other verifier keys of a recipe.
     """
@@ -127,6 +133,7 @@ class VerifierReward:
         self.__name__ = verifier.rpartition(":")[2] if verifier else "verifier"
         self.eos_token_ids = eos_token_ids
         self._thinking = thinking
+        self._last_correct: list[bool] = []  # for `FGRPOTrainer`, since TRL passes on only the rewards
         self._verifier = HostVerifier({"verifier": verifier, **settings})
 
     def __call__(
@@ -143,12 +150,14 @@ class VerifierReward:
             tokens = list(completion_ids[index]) if completion_ids else []
             finished = self.eos_token_ids is None or not tokens or tokens[-1] in self.eos_token_ids
             message = {"content": reply} if isinstance(reply, str) else reply[-1]
-            completion = Completion(message.get("content") or "", finished, tokens)
             # Where TRL has parsed the reasoning out, only the answer is left.
             thinking = self._thinking and "reasoning_content" not in message
             problem = self._verifier.problem({**row, "prompt": prompt})
-            attempts.append(replace(attempt(problem, completion), thinking=thinking))
+            attempts.append(
+                problem.attempt(message.get("content") or "", finished, tokens=tokens, thinking=thinking)
+            )
         verdicts = self._verifier.grade(attempts)
+        self._last_correct = [bool(verdict.correct) for verdict in verdicts]
         if log_metric := columns.get("log_metric"):
             log_metric(f"rewards/{self.__name__}/failed", fmean(v.failure is not None for v in verdicts))
         return [verdict.reward for verdict in verdicts]
@@ -163,12 +172,12 @@ class _SaveHistory(TrainerCallback):
             state.save_to_json(str(Path(args.output_dir) / "trainer_state.json"))
 
 
-def _weigher(config: Any) -> Weigher:
-    return Weigher(config.focal_gamma, config.focal_threshold, "FGRPOConfig's focal_threshold")
+def _weighter(config: Any) -> FocalWeighter:
+    return FocalWeighter(config.focal_gamma, config.focal_threshold, "FGRPOConfig's focal_threshold")
 
 
 def _column(names: list[str], config: Any) -> int | None:
-    """Which reward function means correct. With gamma 0, none need be named."""
+    """Return the index of the reward function that decides correctness. With gamma 0 there may be none."""
     chosen, listed = config.focal_reward, ", ".join(map(repr, names))
     if chosen is None:
         if len(names) > 1 and config.focal_gamma:

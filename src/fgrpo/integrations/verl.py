@@ -13,12 +13,12 @@ from torch import Tensor
 from verl.trainer.ppo import core_algos
 
 from fgrpo.errors import InputError
-from fgrpo.integrations._weights import Weigher
+from fgrpo.integrations._weights import FocalWeighter
 
 __all__ = ["compute_advantage", "compute_score"]
 
 log = logging.getLogger(__name__)
-log.setLevel(logging.INFO)  # verl gives an estimator no way into its trackers, and shows only warnings
+log.setLevel(logging.INFO)  # an estimator cannot reach verl's trackers, and verl hides info logs
 _starting = threading.Lock()
 
 
@@ -30,7 +30,7 @@ def compute_advantage(
     if index is None:
         raise InputError("The fgrpo estimator needs each rollout's uid, to tell which share a prompt.")
     config = {} if config is None else config
-    weigher = Weigher(
+    weighter = FocalWeighter(
         config.get("focal_gamma", 0.5), config.get("focal_threshold"), "+algorithm.focal_threshold"
     )
     advantages, _returns = core_algos.compute_grpo_outcome_advantage(
@@ -42,7 +42,7 @@ def compute_advantage(
     groups = torch.from_numpy(np.unique(index, return_inverse=True)[1]).to(advantages.device)
     # verl pads a batch with a masked group of reward 0, which is no verdict.
     real = torch.isin(groups, groups[response_mask.bool().any(-1)])
-    if weights := weigher(token_level_rewards.sum(-1).where(real, torch.nan), groups):
+    if weights := weighter(token_level_rewards.sum(-1).where(real, torch.nan), groups):
         advantages = advantages * weights.rollouts[:, None].to(advantages.dtype)
         log.info("focal/success_rate:%.4f - focal/weight:%.4f", weights.success_rate, weights.mean)
     return advantages, advantages
@@ -61,8 +61,8 @@ def compute_score(
     Its `reward_kwargs` are a recipe's verifier keys, and `failure_score` for a rollout that gets no verdict.
     """
     # Imported here, because every one of verl's processes loads this module.
-    from fgrpo.sampling.completion import Completion, attempt
-    from fgrpo.tasks.problem import Problem
+    from fgrpo.data.problem import Problem
+    from fgrpo.verifiers.reply import opens_thinking
 
     with _starting:
         ours = {
@@ -82,10 +82,16 @@ def compute_score(
             "extra_info": extra,
         }
         problem = verifier.problem({**extra, **row, "prompt": extra.get("question")})
-    completion = Completion(**known.get("completion", {"text": solution_str}))
-    (verdict,) = verifier.grade([attempt(problem, completion, known.get("prompt_end", ""), data_source)])
+    attempt = problem.attempt(
+        known.get("text", solution_str),
+        known.get("finished", True),
+        tokens=known.get("tokens", []),
+        thinking=opens_thinking(known.get("prompt_end", "")),
+        source=data_source,
+    )
+    (verdict,) = verifier.grade([attempt])
     if failure_score is None:
-        failure_score = verifier.lowest  # on a scale of -1/+1, a 0 would beat a wrong answer
+        failure_score = verifier.lowest_reward  # on a scale of -1/+1, a 0 would beat a wrong answer
     return {
         "score": failure_score if verdict.reward is None else verdict.reward,
         "acc": float(bool(verdict.correct)),

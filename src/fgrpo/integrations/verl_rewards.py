@@ -1,4 +1,4 @@
-"""A reward manager for verl that tells our verifiers what the text of a completion does not show."""
+"""A reward manager for verl that gives our verifiers a completion's tokens and finish reason."""
 
 from typing import Any
 
@@ -17,13 +17,13 @@ class RewardManager(DAPORewardManager):
         tokens = response[: int(mask[-len(response) :].sum())].tolist()
         limit = self.config.actor_rollout_ref.rollout.response_length
         finished = len(tokens) < limit or tokens[-1] == self.tokenizer.eos_token_id
-        completion = {
+        known = {
             # verl would drop special tokens, and in some tokenizers </think> is one.
             "text": self.tokenizer.decode(tokens[:-1] if finished else tokens),
             "finished": finished,
             "tokens": tokens,
+            "prompt_end": self.tokenizer.decode(prompt[-8:]),
         }
-        known = {"completion": completion, "prompt_end": self.tokenizer.decode(prompt[-8:])}
         # A copy, since the rollouts of a prompt share its extra_info.
         (extra,) = data.non_tensor_batch.get("extra_info", [{}])
         data.non_tensor_batch["extra_info"] = np.array([{**(extra or {}), "fgrpo_rollout": known}])

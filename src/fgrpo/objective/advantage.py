@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fgrpo.errors import InputError
-from fgrpo.objective.settings import Advantage
-
-STD_EPS = 1e-6  # verl's value, on which the paper ran
+from fgrpo.objective.settings import STD_EPS, Advantage
+from fgrpo.verifiers.correctness import CorrectnessRule
 
 
 def advantages(rewards: Tensor, gamma: float = 0.5, correct: Tensor | None = None) -> Tensor:
@@ -52,7 +51,7 @@ def group_advantages(rewards: Tensor, kind: Advantage = "standardized") -> Tenso
     """Unweighted advantages, `[prompts, group]`."""
     scored = ~rewards.isnan()
     count = scored.sum(1, keepdim=True)
-    # Measured from the group's best reward, equal rewards are exactly 0. Their mean may not be exact.
+    # Subtracting the best reward first makes equal rewards exactly 0, whereas their mean may be rounded.
     gaps = (rewards - rewards.where(scored, -math.inf).amax(1, keepdim=True)).where(scored, 0)
     centered = (gaps - gaps.sum(1, keepdim=True) / count.clamp(min=1)).where(scored, 0)
     if kind == "centered":
@@ -77,20 +76,15 @@ def _checked_rewards(rewards: Tensor) -> Tensor:
     if rewards.ndim != 2:
         raise InputError(f"rewards must have shape [prompts, group], not {tuple(rewards.shape)}.")
     if rewards.shape[1] < 2:
-        raise InputError("The group size must be at least 2: a lone rollout has nothing to be compared with.")
+        raise InputError("The group size must be at least 2: advantages compare rollouts with each other.")
     if rewards.isinf().any():
         raise InputError("rewards must be finite, or NaN where a rollout has no verdict.")
     return rewards.to(torch.promote_types(rewards.dtype, torch.float32))
 
 
 def _infer_correct(rewards: Tensor) -> Tensor:
-    values = set(rewards[~rewards.isnan()].unique().tolist())
-    if not (values <= {0, 1} or values <= {-1, 1}):
-        raise InputError(
-            "Rewards other than 0/1 or -1/+1 do not say which rollouts are correct. "
-            "Pass `correct`, for example `correct=rewards >= 1`."
-        )
-    return rewards == 1
+    is_correct = CorrectnessRule(None, "Pass `correct`, for example `correct=rewards >= 1`.")
+    return torch.tensor(is_correct(rewards.flatten().tolist())).view_as(rewards)
 
 
 def _check_gamma(gamma: float) -> None:

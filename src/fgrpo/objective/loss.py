@@ -17,7 +17,7 @@ class Tokens:
     logprobs: Tensor
     old_logprobs: Tensor
     advantages: Tensor
-    shares: Tensor  # of the whole mini-batch's loss, so that micro-batch losses simply add up
+    loss_weights: Tensor  # normalized over the whole mini-batch, so micro-batch losses simply add up
     reference_logprobs: Tensor | None = None
     entropy: Tensor | None = None
 
@@ -41,16 +41,16 @@ def policy_loss(tokens: Tokens, settings: ObjectiveSettings) -> Loss:
     if tokens.entropy is not None:
         losses = losses - settings.entropy_coef * tokens.entropy
     return Loss(
-        value=(losses * tokens.shares).sum(),
+        value=(losses * tokens.loss_weights).sum(),
         clipped_tokens=(clipped & (tokens.advantages != 0)).sum(),
-        kl=(kl.detach() * tokens.shares).sum(),
+        kl=(kl.detach() * tokens.loss_weights).sum(),
     )
 
 
-def token_shares(lengths: Tensor, aggregation: Aggregation, max_length: int) -> Tensor:
-    """The share of the loss carried by one token of each rollout, `[rollouts]`.
+def loss_weights(lengths: Tensor, aggregation: Aggregation, max_length: int) -> Tensor:
+    """Return the weight in the loss of one token of each rollout, `[rollouts]`.
 
-    `lengths` covers the whole mini-batch, skipped rollouts too. A masked rollout has length 0.
+    `lengths` covers the whole mini-batch, including skipped rollouts. A masked rollout has length 0.
     """
     counted = lengths > 0
     if aggregation == "token_mean":
@@ -63,15 +63,15 @@ def token_shares(lengths: Tensor, aggregation: Aggregation, max_length: int) -> 
 
 
 def _clip(tokens: Tokens, ratio: Tensor, parts: Algorithm) -> tuple[Tensor, Tensor]:
-    free = ratio * tokens.advantages
-    held = ratio.clamp(parts.ratio_min, parts.ratio_max) * tokens.advantages
-    clipped = held < free
-    return -torch.where(clipped, held, free), clipped
+    unclipped = ratio * tokens.advantages
+    bounded = ratio.clamp(parts.ratio_min, parts.ratio_max) * tokens.advantages
+    clipped = bounded < unclipped
+    return -torch.where(clipped, bounded, unclipped), clipped
 
 
 def _cispo(tokens: Tokens, ratio: Tensor, parts: Algorithm) -> tuple[Tensor, Tensor]:
-    held = ratio.detach().clamp(parts.ratio_min, parts.ratio_max)
-    return -held * tokens.advantages * tokens.logprobs, held != ratio
+    bounded = ratio.detach().clamp(parts.ratio_min, parts.ratio_max)
+    return -bounded * tokens.advantages * tokens.logprobs, bounded != ratio
 
 
 def _bounded(log_ratio: Tensor) -> Tensor:

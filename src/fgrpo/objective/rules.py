@@ -8,9 +8,9 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from fgrpo.errors import InputError, summarise
-from fgrpo.objective.advantage import STD_EPS, group_advantages, success_rates
-from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.errors import InputError, describe_error
+from fgrpo.objective.advantage import group_advantages, success_rates
+from fgrpo.objective.settings import STD_EPS, ObjectiveSettings
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ def _maxrl(batch: Outcomes, settings: ObjectiveSettings) -> Tensor:
 
 
 def _pass_at_k(batch: Outcomes, settings: ObjectiveSettings) -> Tensor:
-    """Each rollout's mean standardized reward over the k-subsets that hold it. A subset earns its best."""
+    """Average the standardized reward of the k-subsets that hold a rollout. A subset gets its best reward."""
 
     def right_and_wrong(n: int, c: int) -> tuple[float, float]:
         k = settings.pass_k
-        if c == 0 or n - c < k:  # every subset earns the same
+        if c == 0 or n - c < k:  # every subset has the same reward
             return 0.0, 0.0
         miss = math.comb(n - c, k) / math.comb(n, k)
         spread = math.sqrt(miss * (1 - miss)) + STD_EPS
@@ -51,10 +51,10 @@ def _pass_at_k(batch: Outcomes, settings: ObjectiveSettings) -> Tensor:
 
 def _smoothed(batch: Outcomes, settings: ObjectiveSettings) -> Tensor:
     logprobs = batch.logprobs / batch.lengths if settings.smoothing_per_token else batch.logprobs
-    pushes = torch.where(
+    bonus = torch.where(
         batch.correct, -settings.smoothing_correct * logprobs, settings.smoothing_wrong * logprobs
     )
-    return group_advantages(batch.rewards) + pushes
+    return group_advantages(batch.rewards) + bonus
 
 
 RULES: dict[str, Rule] = {
@@ -67,7 +67,7 @@ RULES: dict[str, Rule] = {
 
 
 def custom_rule(function: Callable[..., Tensor]) -> Rule:
-    """A user's function, which takes any of the fields of `Outcomes` by name."""
+    """Wrap a user's function, which takes any of the fields of `Outcomes` by name."""
     offered = [field.name for field in fields(Outcomes)]
     parameters = inspect.signature(function).parameters.values()
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
@@ -86,7 +86,7 @@ def custom_rule(function: Callable[..., Tensor]) -> Rule:
             result = torch.as_tensor(function(**copies), dtype=batch.rewards.dtype)
         except Exception as error:
             raise InputError(
-                f"The advantage function failed at step {batch.step}. {summarise(error)}"
+                f"The advantage function failed at step {batch.step}. {describe_error(error)}"
             ) from error
         if result.shape != batch.rewards.shape:
             raise InputError(

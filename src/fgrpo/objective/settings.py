@@ -1,4 +1,4 @@
-"""Algorithms as data: presets of independent parts, any of which a setting replaces."""
+"""The objective's settings. An algorithm is a preset of parts, each of which can be overridden."""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -6,10 +6,12 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from fgrpo.config import Settings
 from fgrpo.errors import suggestion
 from fgrpo.objective.schedule import Schedule
-from fgrpo.settings import Settings
-from fgrpo.usercode import IN_PYTHON, in_file, stored_name
+from fgrpo.runtime.user_code import PYTHON_FUNCTION_PREFIX, is_function_spec, stored_name
+
+STD_EPS = 1e-6  # verl's value, with which the paper's experiments ran
 
 Advantage = Literal["standardized", "centered"]
 ADVANTAGES = ("standardized", "centered", "maxrl", "pass_at_k", "smoothed")
@@ -30,11 +32,17 @@ PRESETS = {
     "grpo": Algorithm(),
     "dapo": Algorithm(ratio_max=1.28),
     "cispo": Algorithm(surrogate="cispo", ratio_min=0.0, ratio_max=6.0),
-    # Other answers to the same problem.
+    # Baselines, which address the same problem in other ways.
     "dr_grpo": Algorithm(advantage="centered", aggregation="constant"),
     "maxrl": Algorithm(advantage="maxrl"),
     "pass_at_k": Algorithm(advantage="pass_at_k"),
     "differential_smoothing": Algorithm(advantage="smoothed"),
+}
+_METHOD_NAMES = {
+    "dr_grpo": "Dr. GRPO",
+    "maxrl": "MaxRL",
+    "pass_at_k": "Pass@k Training",
+    "differential_smoothing": "Differential Smoothing",
 }
 _FOCAL = ("grpo", "dapo", "cispo")
 
@@ -47,7 +55,7 @@ class ObjectiveSettings(Settings):
     )
     """The preset of advantage, surrogate, ratio bounds and aggregation. grpo is F-GRPO unless gamma is 0."""
     gamma: float | str = 0.5
-    """Exponent of the focal weight, or STEP:VALUE,STEP:VALUE. 0 is none, and the default for a baseline."""
+    """The focal weight's exponent, or a schedule STEP:VALUE,STEP:VALUE. 0 turns it off, as in baselines."""
     advantage: str | None = None
     """Replaces the preset's rule: standardized, centered, maxrl, pass_at_k, smoothed or FILE.py:FUNCTION."""
     surrogate: Surrogate | None = None
@@ -63,23 +71,23 @@ class ObjectiveSettings(Settings):
     entropy_coef: float = Field(0.0, ge=0)
     """Weight of the entropy bonus."""
     overlong_buffer: int = Field(0, ge=0)
-    """DAPO's overlong shaping: penalise completions that reach into this many last tokens of the limit."""
+    """DAPO's overlong shaping: penalise completions that end within this many tokens of the limit."""
     overlong_penalty: float = Field(1.0, ge=0)
     """The reward lost at the very end of the overlong buffer."""
     mask_truncated: bool = False
     """Leave completions that hit the token limit out of the loss."""
     pass_k: int = Field(4, ge=1)
-    """The k of the pass_at_k rule, below group_size."""
+    """The k of the pass_at_k rule. It must be below group_size."""
     smoothing_correct: float = Field(0.03, ge=0)
     """Differential Smoothing: a correct rollout's advantage gains this times its NLL."""
     smoothing_wrong: float = Field(0.01, ge=0)
     """Differential Smoothing: a wrong rollout's advantage loses this times its NLL."""
     smoothing_per_token: bool = False
-    """Differential Smoothing: take the NLL a token, which suits long completions, and not the sum."""
+    """Differential Smoothing: use the NLL per token, which suits long completions, instead of the sum."""
 
     @model_validator(mode="before")
     @classmethod
-    def _baselines_come_plain(cls, values: Any) -> Any:
+    def _default_gamma_0_for_baselines(cls, values: Any) -> Any:
         own_rule = values.get("advantage") not in (None, "standardized", "centered")
         try:
             control = float(values.get("lr_matching_gamma", 0)) != 0  # a recipe's numbers are still text
@@ -92,7 +100,9 @@ class ObjectiveSettings(Settings):
     @classmethod
     def _known_rule(cls, value: Any) -> Any:
         name = stored_name(value)
-        if isinstance(name, str) and not (name in ADVANTAGES or in_file(name) or name.startswith(IN_PYTHON)):
+        if isinstance(name, str) and not (
+            name in ADVANTAGES or is_function_spec(name) or name.startswith(PYTHON_FUNCTION_PREFIX)
+        ):
             hint = suggestion(name, ADVANTAGES)
             raise ValueError(f"must be {', '.join(ADVANTAGES)} or FILE.py:FUNCTION{hint and '.'}{hint}")
         return name
@@ -107,11 +117,24 @@ class ObjectiveSettings(Settings):
 
     @property
     def parts(self) -> Algorithm:
-        """The preset with the user's replacements."""
+        """The preset, with the user's overrides applied."""
         given = {part.name: getattr(self, part.name) for part in fields(Algorithm)}
         return replace(PRESETS[self.algorithm], **{k: v for k, v in given.items() if v is not None})
 
 
+def describe_method(
+    algorithm: str, gamma: float | str, advantage: str | None = None, turn_off: str = "pass --gamma 0"
+) -> str:
+    """Name the method and its gamma, because `--algorithm grpo` alone trains F-GRPO."""
+    name = _METHOD_NAMES.get(algorithm, algorithm.upper())
+    rule = f" The advantage rule is {advantage}." if advantage else ""
+    if gamma == 0:
+        return f"plain {name}, without the focal weight (gamma 0).{rule}"
+    focal = f"F-{name}, which is " if algorithm in _FOCAL else ""
+    value = gamma if isinstance(gamma, str) else f"{gamma:g}"
+    return f"{focal}{name} with the focal weight at gamma {value}.{rule} For plain {name}, {turn_off}."
+
+
 def matched_rate(gamma: float) -> float:
-    """The focal weight's mean effect on the size of advantages, were success rates uniform."""
+    """Return the factor by which the focal weight shrinks advantages, assuming uniform success rates."""
     return 4 / math.sqrt(math.pi) * math.exp(math.lgamma(gamma + 1.5) - math.lgamma(gamma + 3))

@@ -9,23 +9,26 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fgrpo.errors import InputError, located, suggestion
+from fgrpo.config import Settings
+from fgrpo.data.settings import ColumnSettings
+from fgrpo.errors import InputError, error_location, suggestion
 from fgrpo.objective.settings import ObjectiveSettings
-from fgrpo.settings import Settings, anchored
-from fgrpo.tasks.settings import ColumnSettings
+from fgrpo.tasks.paths import resolve_paths
+from fgrpo.tasks.sources import task_source
 from fgrpo.training.recipe import as_settings, read_recipe
-from fgrpo.training.settings import TrainSettings, WarmUpSettings
+from fgrpo.training.settings import SFTSettings, TrainSettings
 
 BASE = "base"
-# Arms must start from one model and be evaluated alike, or they could not be paired.
+# Arms must start from one model and be evaluated in the same way, or they could not be paired.
 _SHARED_ONLY = {
     *("model", "data", "out", "seed", "eval_data", "holdout", "eval_limit", "eval_samples"),
-    *("eval_at_start", "rare_trajectories", "max_prompt_tokens", *WarmUpSettings.model_fields),
+    *("eval_at_start", "rare_trajectories", "max_prompt_tokens", *SFTSettings.model_fields),
     *(
         "temperature",
         "max_new_tokens",
         "verifier",
         "success_threshold",
+        "extract_gold",
         "tolerance",
         *ColumnSettings.model_fields,
     ),
@@ -43,11 +46,11 @@ class SweepSettings(Settings):
     seeds: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field(
         default_factory=lambda: [0, 1, 2], min_length=1
     )
-    """Each arm runs once with each; 0, 1 and 2 unless set. --seed decides only the starting model."""
+    """Each arm runs once per seed. The default is 0, 1 and 2. --seed affects only the starting model."""
     only: list[str] = Field(default_factory=list)
     """Run only these arms."""
     workers: int | None = Field(None, ge=1)
-    """Runs under way at once; unless set, one a GPU, or without any, one a core."""
+    """How many runs train at once. The default is one per GPU, or one per core without a GPU."""
 
 
 class Design(SweepSettings):
@@ -65,7 +68,7 @@ class Study:
     name: str
     design: Design
     shared: TrainSettings
-    given: dict[str, Any]  # the shared settings as written, without defaults that an arm may want otherwise
+    given: dict[str, Any]  # the shared settings as written, since a default may depend on the arm
     arms: dict[str, dict[str, Any]]
     choose: dict[str, list[str]]
 
@@ -81,7 +84,7 @@ class Study:
         return self.folder / "runs" / arm / f"seed-{seed}"
 
     def start(self) -> dict[str, Any]:
-        """The run that makes the starting model and evaluates it."""
+        """Return the settings of the run that prepares and evaluates the starting model."""
         kept = {key: value for key, value in self.given.items() if key not in _RL_ONLY}
         return kept | {"out": str(self.folder / BASE), "steps": 0, "eval_at_start": True}
 
@@ -95,20 +98,21 @@ class Study:
 
 def read_study(path: Path, overrides: Mapping[str, Any]) -> Study:
     """Every arm is checked now, so that a mistake in the last does not surface hours later."""
-    values = read_recipe(path) | anchored(overrides, Path.cwd())
-    with located(str(path)):
+    values = read_recipe(path) | resolve_paths(overrides, Path.cwd())
+    with error_location(str(path)):
         unknown = [key for key in values if key not in TrainSettings.model_fields | Design.model_fields]
         if unknown and (hint := suggestion(unknown[0], Design.model_fields, cutoff=0.75)):
             raise InputError(f"Unknown setting {unknown[0]!r}.{hint}")
         design = Design.from_values({key: values.pop(key) for key in Design.model_fields if key in values})
         shared = TrainSettings.from_values(values)
-        if not (shared.holdout or shared.eval_data or re.match(r"([\w-]+=)?maze([:@]|$)", shared.data)):
+        generated = task_source(shared.data)
+        if not (shared.holdout or shared.eval_data or (generated and generated.task.evaluated_by_default)):
             raise InputError(
                 "a study needs held-out problems to compare its arms on. Set holdout or eval_data."
             )
         arms = _arms(design, path.parent)
         for name, changes in arms.items():
-            with located(f"arm {name}"):
+            with error_location(f"arm {name}"):
                 if fixed := sorted(_SHARED_ONLY & set(changes)):
                     raise InputError(f"{fixed[0]} is the same for all arms. Set it at the top of the file.")
                 TrainSettings.from_values(values | changes)
@@ -119,7 +123,7 @@ def read_study(path: Path, overrides: Mapping[str, Any]) -> Study:
 
 
 def _arms(design: Design, folder: Path) -> dict[str, dict[str, Any]]:
-    """Each named arm at each point of the grid."""
+    """Return the settings of each named arm at each point of the grid."""
     if not (design.arms or design.grid):
         raise InputError("a study needs `arms`, a `grid` or both. A single recipe is run by `fgrpo train`.")
     arms: dict[str, dict[str, Any]] = {}
@@ -129,7 +133,7 @@ def _arms(design: Design, folder: Path) -> dict[str, dict[str, Any]]:
             raise InputError(f"arm {named} and the grid both set {both.pop()}.")
         parts = [re.sub(r"[^\w.=+-]", "_", f"{key}={value}") for key, value in at.items()]
         name = ",".join(filter(None, [named, *parts]))
-        if name.lower() in map(str.lower, arms):  # one folder, on some file systems
+        if name.lower() in map(str.lower, arms):  # some file systems would give both one folder
             raise InputError(f"two arms are called {name!r}.")
         arms[name] = as_settings((changes or {}) | at, folder)
     return arms

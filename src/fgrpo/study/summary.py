@@ -6,50 +6,58 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fgrpo.disk import FORMAT_VERSION, read_config, read_rows, write_text
+from fgrpo.analysis.passk import powers_of_two_up_to
+from fgrpo.analysis.retention import retention
+from fgrpo.analysis.statistics import mean_over_seeds
 from fgrpo.errors import InputError
-from fgrpo.evaluation.passk import doublings
-from fgrpo.evaluation.solutions import retention
-from fgrpo.evaluation.statistics import over_seeds
-from fgrpo.evaluation.store import SUMMARY, Benchmark, read_evaluation
+from fgrpo.evaluation.store import PROBLEMS, SUMMARY, Benchmark, read_evaluation
+from fgrpo.storage.files import read_rows, write_text
+from fgrpo.storage.folders import FORMAT_VERSION, library_versions
 from fgrpo.study.settings import BASE, Study
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.settings import TrainSettings
 
 KIND = "study"
-_PRIVATE = {"out", "device"}  # of the machine, and not of the study
+_PRIVATE = {"out", "device"}  # these describe the machine, not the study
 
 
-def split(study: Study) -> tuple[list[str], list[str]]:
-    """The keys of the held-out problems that choose among arms, and of those that are reported."""
-    benchmark, count = _benchmark(RunFolder(study.folder / BASE)), study.design.validation
+def split_problems(benchmark: Benchmark, count: int, choose_by: int) -> tuple[list[str], list[str]]:
+    """Return the keys of the `count` problems that choose among arms, and of the reported ones."""
     keys = sorted(benchmark.tallies)  # hashes, so the split ignores the file's order
     if count >= len(keys):
         raise InputError(f"validation is {count}, which leaves none of the {len(keys)} held-out problems.")
-    if study.design.choose_by > benchmark.largest_k:
-        raise InputError(f"choose_by is {study.design.choose_by}, but k goes up to {benchmark.largest_k}.")
+    if choose_by > benchmark.largest_k:
+        raise InputError(f"choose_by is {choose_by}, but k goes up to {benchmark.largest_k}.")
     return keys[:count], keys[count:]
 
 
-def summarise_study(study: Study) -> dict[str, Any]:
-    validation, reported = split(study)
+def summarise_study(
+    study: Study, start: Benchmark, validation: Sequence[str], reported: Sequence[str]
+) -> dict[str, Any]:
+    """Write summary.json from the stored runs. `start` is the starting model's evaluation."""
     base, k = RunFolder(study.folder / BASE), study.design.choose_by
-    start = _benchmark(base)
-    arms = {BASE: _arm([_scores(base, start, base, reported)])}
-    marks = {}
+    start_rows = read_rows(base.last_evaluation / PROBLEMS)
+    arms = {BASE: _arm([_scores(base, start, start_rows, reported)])}
+    validation_scores = {}
     for name, changes in study.arms.items():
         runs = [RunFolder(study.run_folder(name, seed)) for seed in study.seeds]
-        found = [_benchmark(run) for run in runs]
+        found = [read_held_out(run) for run in runs]
         arms[name] = {
             "settings": _typed(study, changes),
-            **_arm([_scores(*run, base, reported) for run in zip(runs, found, strict=True)]),
+            **_arm([_scores(*run, start_rows, reported) for run in zip(runs, found, strict=True)]),
         }
         if validation:
-            marks[name] = fmean(benchmark.curves(k, validation)[:, -1].mean() for benchmark in found)
+            validation_scores[name] = fmean(
+                benchmark.curves(k, validation)[:, -1].mean() for benchmark in found
+            )
     choices = {}
     for name, candidates in study.choose.items():
-        best = max(candidates, key=marks.__getitem__)
-        choices[name] = {"arm": best, "k": k, "validation": {c: _rounded(marks[c]) for c in candidates}}
+        best = max(candidates, key=validation_scores.__getitem__)
+        choices[name] = {
+            "arm": best,
+            "k": k,
+            "validation": {c: _rounded(validation_scores[c]) for c in candidates},
+        }
         arms[name] = arms[best]
     against = study.design.against if study.design.against in arms else next(iter(study.arms))
     summary = {
@@ -64,22 +72,24 @@ def summarise_study(study: Study) -> dict[str, Any]:
         "against": against,
         "choices": choices,
         "arms": arms,
-        "versions": read_config(study.folder)["versions"],
+        "versions": library_versions(),
     }
     write_text(study.folder / SUMMARY, _compact(summary) + "\n")
     return summary
 
 
-def _benchmark(run: RunFolder) -> Benchmark:
+def read_held_out(run: RunFolder) -> Benchmark:
     (benchmark,) = read_evaluation(run.last_evaluation).benchmarks.values()
     return benchmark
 
 
-def _scores(run: RunFolder, benchmark: Benchmark, base: RunFolder, keys: Sequence[str]) -> dict[str, float]:
+def _scores(
+    run: RunFolder, benchmark: Benchmark, start_rows: Sequence[Mapping[str, Any]], keys: Sequence[str]
+) -> dict[str, float]:
     passes = benchmark.curves(benchmark.largest_k, keys).mean(0)
-    scores = {f"pass@{k}": passes[k - 1] for k in doublings(benchmark.largest_k)}
+    scores = {f"pass@{k}": passes[k - 1] for k in powers_of_two_up_to(benchmark.largest_k)}
     scores |= retention(
-        base.last_evaluation, run.last_evaluation, {benchmark.tallies[key].id for key in keys}
+        start_rows, read_rows(run.last_evaluation / PROBLEMS), {benchmark.tallies[key].id for key in keys}
     )
     if rises := read_rows(run.forgetting):
         scores["rare_nll_rise"] = rises[-1]["nll_rise"]
@@ -91,20 +101,22 @@ def _scores(run: RunFolder, benchmark: Benchmark, base: RunFolder, keys: Sequenc
 
 def _arm(runs: Sequence[Mapping[str, float]]) -> dict[str, Any]:
     by_seed = {name: [run[name] for run in runs] for name in runs[0]}
-    means = {name: over_seeds(values) for name, values in by_seed.items()}
+    means = {name: mean_over_seeds(values) for name, values in by_seed.items()}
     passes = {name.removeprefix("pass@"): found for name, found in means.items() if name.startswith("pass@")}
     return {
         "pass_at_k": {k: _rounded(mean) for k, (mean, _) in passes.items()},
         "intervals": {
-            k: None if reach is None else [_rounded(max(0, mean - reach)), _rounded(min(1, mean + reach))]
-            for k, (mean, reach) in passes.items()
+            k: None
+            if half_width is None
+            else [_rounded(max(0, mean - half_width)), _rounded(min(1, mean + half_width))]
+            for k, (mean, half_width) in passes.items()
         },
         "by_seed": by_seed,
     }
 
 
 def _typed(study: Study, changes: Mapping[str, Any], keys: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """A file goes by its name alone, so that a summary can be published."""
+    """Return validated settings, with paths reduced to file names so that the summary can be published."""
     settings = TrainSettings.from_values({**study.given, **changes})
     values = {key: getattr(settings, key) for key in keys or changes}
     return {k: Path(v).name if isinstance(v, str) and Path(v).is_absolute() else v for k, v in values.items()}
@@ -115,7 +127,7 @@ def _rounded(value: float) -> float:
 
 
 def _compact(value: Any, depth: int = 0) -> str:
-    """JSON with a line for each part of each arm, which keeps a committed file short."""
+    """Format JSON with one line for each part of each arm, which keeps a committed file short."""
     if not isinstance(value, dict) or not value or depth == 3:
         return json.dumps(value)
     indent = " " * (depth + 1)

@@ -1,4 +1,4 @@
-"""`fgrpo sweep`: make the starting model, run what is missing, and sum up."""
+"""`fgrpo sweep`: prepare the starting model, train the runs that are missing, and write the summary."""
 
 import logging
 import os
@@ -6,18 +6,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from loky import cpu_count
-
-from fgrpo.disk import CONFIG, claimed, read_config, write_config
-from fgrpo.errors import FgrpoError, InputError, located
-from fgrpo.evaluation.store import read_evaluation
-from fgrpo.progress import progress
-from fgrpo.study.crew import Crew
+from fgrpo.errors import FgrpoError, InputError, error_location
+from fgrpo.evaluation.store import Benchmark
+from fgrpo.objective.settings import describe_method
+from fgrpo.runtime.cores import available_cores
+from fgrpo.runtime.distributed import distributed_from_env
+from fgrpo.runtime.progress import progress
+from fgrpo.storage.folders import CONFIG, lock_output_dir, read_config, write_config
 from fgrpo.study.settings import BASE, Study
-from fgrpo.study.summary import KIND, split, summarise_study
-from fgrpo.team import launched
+from fgrpo.study.summary import KIND, read_held_out, split_problems, summarise_study
+from fgrpo.study.workers import StudyWorkers
 from fgrpo.training.folder import RunFolder
-from fgrpo.training.recipe import resolve_settings
+from fgrpo.training.migration import kept_settings
+from fgrpo.training.recipe import read_recipe, resolve_settings
+from fgrpo.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
@@ -25,41 +27,49 @@ RARE = "rare"
 
 
 def sweep(study: Study) -> dict[str, Any]:
-    if launched().size > 1:
-        raise InputError("A sweep starts its own processes, one a GPU. Run it without a launcher.")
+    if distributed_from_env().world_size > 1:
+        raise InputError("A sweep starts its own processes, one per GPU. Run it without a launcher.")
     folder = study.folder
-    with claimed(folder, KIND):
+    with lock_output_dir(folder, KIND):
         runs = {f"{arm}, seed {seed}": study.run(arm, seed) for seed in study.seeds for arm in study.arms}
-        # Another number of threads rounds differently, so a study keeps the one that it began with.
+        # A different number of threads rounds differently, so a study keeps the one that it began with.
         stored = read_config(folder) if (folder / CONFIG).exists() else {}
-        gpus = _places(study, stored.get("threads", 1))[: len(runs)]
-        threads = stored.get("threads") or max(1, cpu_count() // len(gpus))
-        if RunFolder(folder / BASE).begun:
+        gpus = _worker_gpus(study, stored.get("threads", 1))[: len(runs)]
+        threads = stored.get("threads") or max(1, available_cores() // len(gpus))
+        if (base := RunFolder(folder / BASE)).begun:
             study.shared.check_unchanged(stored, (), f"continue {folder}")
+            kept = kept_settings(read_recipe(base.config), study.given)
+            runs = {name: values | kept for name, values in runs.items()}
+        for arm, changes in study.arms.items():
+            own = TrainSettings.from_values(study.given | changes)
+            log.info(
+                "Arm %s: %s", arm, describe_method(own.algorithm, own.gamma, own.advantage, "set gamma: 0")
+            )
         write_config(
             folder, KIND, {"study": study.name, "threads": threads, "eval_samples": study.shared.eval_samples}
         )
-        with Crew(gpus, threads) as crew:
-            # Also when it is there, since that finds out whether the problems have changed.
+        with StudyWorkers(gpus, threads) as workers:
+            # This also runs if the starting model exists, to check that the problems have not changed.
             log.info("Preparing and evaluating the starting model.")
-            _raise_first(dict(crew.map(_train, {BASE: study.start()})))
-            split(study)
-            if rare := _rare_trajectories(study, crew):
+            _raise_first(dict(workers.map(_train, {BASE: study.start()})))
+            start = read_held_out(base)
+            validation, reported = split_problems(start, study.design.validation, study.design.choose_by)
+            if rare := _rare_trajectories(study, start, workers):
                 runs = {name: values | {"rare_trajectories": rare} for name, values in runs.items()}
             missing = {name: values for name, values in runs.items() if not _finished(name, values)}
             failures = {}
             with progress(study.name, len(runs) - len(missing), len(runs)) as advance:
-                for name, error in crew.map(_train, missing):
+                for name, error in workers.map(_train, missing):
                     if error:
                         failures[name] = error
                         log.warning("%s failed: %s", name, error)
                     advance(name)
         _raise_first(failures, f"{len(failures)} of {len(runs)} runs failed, and the others are kept. ")
-        return summarise_study(study)
+        return summarise_study(study, start, validation, reported)
 
 
-def _places(study: Study, threads: int) -> list[str | None]:
-    """For each worker, its GPU."""
+def _worker_gpus(study: Study, threads: int) -> list[str | None]:
+    """Return each worker's GPU, or None for a worker on the CPU."""
     gpus: list[str | None] = []
     if study.shared.device in ("auto", "cuda"):
         import torch
@@ -69,34 +79,33 @@ def _places(study: Study, threads: int) -> list[str | None]:
     count = (
         study.design.workers
         or len(gpus)
-        or (1 if ":" in study.shared.device else max(1, cpu_count() // threads))
+        or (1 if ":" in study.shared.device else max(1, available_cores() // threads))
     )
     return [gpus[place % len(gpus)] if gpus else None for place in range(count)]
 
 
 def _finished(name: str, values: Mapping[str, Any]) -> bool:
-    """A run with other settings is refused here, before any other starts."""
-    with located(name):
+    """Return whether a run is finished. One with changed settings is refused here, before any run starts."""
+    with error_location(name):
         settings = resolve_settings(None, values, resume=True, inherit=False)
     return RunFolder(settings.out).finished(settings.steps)
 
 
-def _rare_trajectories(study: Study, crew: Crew) -> str | None:
-    """Where evaluation samples, the rare ones among the starting model's correct samples."""
+def _rare_trajectories(study: Study, start: Benchmark, workers: StudyWorkers) -> str | None:
+    """Choose the rarest of the starting model's correct samples, if it has any, and return their folder."""
     base, out = RunFolder(study.folder.absolute() / BASE), study.folder.absolute() / RARE
-    (benchmark,) = read_evaluation(base.first_evaluation).benchmarks.values()
-    if study.shared.rare_trajectories or not any(tally.successes for tally in benchmark.tallies.values()):
+    if study.shared.rare_trajectories or not any(tally.successes for tally in start.tallies.values()):
         return None
     runtime = study.shared.model_dump(include={"device", "dtype", "trust_remote_code", "micro_batch_tokens"})
     values = {"base_model": str(base.model), "out": str(out), "rare_share": study.design.rare_share}
-    _raise_first(dict(crew.map(_choose_rare, {RARE: (base.first_evaluation, values | runtime)})))
+    _raise_first(dict(workers.map(_choose_rare, {RARE: (base.first_evaluation, values | runtime)})))
     return str(out)
 
 
-def _raise_first(failures: Mapping[str, Exception | None], lead: str = "") -> None:
+def _raise_first(failures: Mapping[str, FgrpoError | None], lead: str = "") -> None:
     for name, error in failures.items():
         if error:
-            kind = InputError if isinstance(error, InputError | OSError) else FgrpoError
+            kind = InputError if isinstance(error, InputError) else FgrpoError
             raise kind(f"{lead}{name}: {error}")
 
 

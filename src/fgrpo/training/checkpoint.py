@@ -1,20 +1,22 @@
-"""Checkpoints: a folder that `from_pretrained` loads, with the optimizer and the run's place. No pickles."""
+"""Checkpoints: a folder that `from_pretrained` loads, with the optimizer's and the trainer's state."""
 
 import json
 import logging
 import shutil
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
 from safetensors.torch import load_file, save_file
 
-from fgrpo.disk import FORMAT_VERSION, check_format, discard, replacing
-from fgrpo.errors import InputError, summarise
-from fgrpo.policy.policy import Policy
-from fgrpo.policy.storage import restore_weights, save_policy
-from fgrpo.team import Team
+from fgrpo.errors import InputError, describe_error
+from fgrpo.model.loading import restore_weights, save_policy
+from fgrpo.model.policy import Policy
+from fgrpo.runtime.distributed import Distributed
+from fgrpo.storage.files import atomic_directory, discard
+from fgrpo.storage.folders import FORMAT_VERSION, check_format
+from fgrpo.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
 
@@ -22,72 +24,74 @@ _STATE, _MOMENTS = "state.json", "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
-class Position:
-    """With the seed, this decides everything random that follows: there is no generator state to save."""
+class TrainerState:
+    """With the seed, this determines all later random numbers, so no generator state needs saving."""
 
-    step: int = 0
-    problems_drawn: int = 0
+    step: int
+    curriculum: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Checkpoints:
     root: Path
     policy: Policy
-    optimizer: torch.optim.Optimizer
-    team: Team
+    optimizer: Optimizer
+    distributed: Distributed
+    keep: int  # how many of the newest checkpoints stay
 
-    def save(self, position: Position, keep: int) -> None:
+    def save(self, state: TrainerState) -> None:
         moments = {
             f"{name}/{kind}": value
             for name, parameter in self.policy.trainable().items()
             for kind, value in self.optimizer.state.get(parameter, {}).items()
         }
-        for remnant in self.root.glob(".step-*"):  # of a save that was killed
+        for remnant in self.root.glob(".step-*"):  # left by a save that was killed
             shutil.rmtree(remnant, ignore_errors=True)
-        with replacing(self.root / f"step-{position.step:06d}") as draft:
+        with atomic_directory(self.root / f"step-{state.step:06d}") as draft:
             save_policy(self.policy, draft)
             save_file(moments, draft / _MOMENTS)
             files = sorted(path for path in draft.iterdir() if path.is_file())
-            state = {**asdict(position), "checksums": {path.name: _checksum(path) for path in files}}
-            (draft / _STATE).write_text(json.dumps({"format_version": FORMAT_VERSION, **state}))
-        for old in self._folders()[keep:]:
+            checksums = {path.name: _checksum(path) for path in files}
+            stored = {"format_version": FORMAT_VERSION, "step": state.step, **state.curriculum}
+            (draft / _STATE).write_text(json.dumps({**stored, "checksums": checksums}))
+        for old in self._folders()[self.keep :]:
             discard(old)
 
-    def restore(self, logged_steps: int | None = None) -> Position | None:
-        """Load the newest sound checkpoint; if there is a choice, one that the log of steps reaches."""
-        position = self._restore(logged_steps)
-        if len(set(self.team.gather(position))) > 1:
+    def restore(self, logged_steps: int | None = None) -> TrainerState | None:
+        """Load the newest intact checkpoint, preferring one that is not ahead of the logged steps."""
+        state = self._restore(logged_steps)
+        if len(set(self.distributed.all_gather(state and state.step))) > 1:
             raise InputError(
-                "The processes found different checkpoints. To resume, they need one run folder."
+                "The processes found different checkpoints. To resume, they need a shared run folder."
             )
-        return position
+        return state
 
-    def _restore(self, logged_steps: int | None) -> Position | None:
+    def _restore(self, logged_steps: int | None) -> TrainerState | None:
         folders = self._folders()
         for folder in sorted(folders, key=lambda f: logged_steps is not None and _step(f) > logged_steps):
             try:
-                position = _verified(folder)
+                state = _verified(folder)
             except _Damaged as damage:
                 log.warning("The checkpoint %s is damaged (%s), so the one before is tried.", folder, damage)
                 continue
             if logged_steps is not None and _step(folders[0]) > logged_steps:
-                mended = "are made again" if position.step <= logged_steps else "stay missing"
-                log.warning("metrics.jsonl ends at step %d. The rows after it %s.", logged_steps, mended)
+                fate = "will be recomputed" if state.step <= logged_steps else "stay missing"
+                log.warning("metrics.jsonl ends at step %d. The rows after it %s.", logged_steps, fate)
             self._load(folder)
-            return position
+            return state
         if folders:
-            raise InputError(f"No checkpoint in {self.root} is sound. Remove that folder to start again.")
+            raise InputError(f"No checkpoint in {self.root} is intact. Remove that folder to start again.")
         return None
 
     def set_aside_after(self, step: int) -> None:
-        """Those that `restore` passed over would count among the newest, and push sound ones out."""
+        """Rename the checkpoints that `restore` skipped, so that they do not push intact ones out."""
         for folder in self._folders():
             if _step(folder) > step:
                 discard(aside := folder.with_name(f"unused-{folder.name}"))
                 folder.rename(aside)
 
     def _folders(self) -> list[Path]:
-        """The newest first."""
+        """List the checkpoints, newest first."""
         numbered = [path for path in self.root.glob("step-*") if path.name.removeprefix("step-").isdecimal()]
         return sorted(numbered, key=_step, reverse=True)
 
@@ -105,21 +109,22 @@ class _Damaged(Exception):
     pass
 
 
-def _verified(folder: Path) -> Position:
+def _verified(folder: Path) -> TrainerState:
     try:
-        state = json.loads((folder / _STATE).read_bytes())
-        check_format(state["format_version"], folder)
-        position = Position(int(state["step"]), int(state["problems_drawn"]))
-        if position.step != _step(folder):
-            raise _Damaged(f"{_STATE} is that of step {position.step}")
-        for name, checksum in state["checksums"].items():
+        stored = json.loads((folder / _STATE).read_bytes())
+        check_format(stored.pop("format_version"), folder)
+        step, checksums = int(stored.pop("step")), stored.pop("checksums")
+        state = TrainerState(step, {**stored, "problems_drawn": int(stored["problems_drawn"])})
+        if step != _step(folder):
+            raise _Damaged(f"{_STATE} belongs to step {step}")
+        for name, checksum in checksums.items():
             if _checksum(folder / Path(name).name) != checksum:
                 raise _Damaged(f"{name} has changed since it was written")
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise _Damaged(summarise(error)) from None
-    return position
+        raise _Damaged(describe_error(error)) from None
+    return state
 
 
 def _step(folder: Path) -> int:
@@ -129,6 +134,6 @@ def _step(folder: Path) -> int:
 def _checksum(path: Path) -> int:
     value = 0
     with path.open("rb") as file:
-        while piece := file.read(2**22):
-            value = zlib.crc32(piece, value)
+        while chunk := file.read(2**22):
+            value = zlib.crc32(chunk, value)
     return value

@@ -1,27 +1,25 @@
-"""The problems of a run: which are held out, which can be used, and in what order they come."""
+"""The problems of a run: which are held out, and which can be used."""
 
 import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
-
+from fgrpo.data.manifest import difference, entries
+from fgrpo.data.problem import Problem, ProblemSet
+from fgrpo.data.settings import ColumnSettings
 from fgrpo.errors import InputError
-from fgrpo.policy.prompts import Renderer
-from fgrpo.sampling.completion import attempt
-from fgrpo.sampling.settings import DEFAULT_NEW_TOKENS, Purpose
-from fgrpo.tasks.manifest import difference, entries
-from fgrpo.tasks.problem import Problem, ProblemSet
-from fgrpo.tasks.sources import load_problems
+from fgrpo.model.prompts import PromptRenderer
+from fgrpo.rollout.settings import DEFAULT_NEW_TOKENS, SeedPurpose
+from fgrpo.tasks.sources import load_problems, task_source
+from fgrpo.training.curriculum import ShuffledEpochs
 from fgrpo.training.settings import TrainSettings
 from fgrpo.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
-_MOST_COMPARED = 10_000
+_MAX_COMPARED = 10_000
 
 
 @dataclass(frozen=True)
@@ -30,19 +28,15 @@ class Data:
     held_out: ProblemSet | None
 
     @property
-    def mazes(self) -> bool:
-        return self.train.problems[0].verifier == "maze"
-
-    @property
     def sets(self) -> list[ProblemSet]:
         return [self.train, self.held_out] if self.held_out else [self.train]
 
-    def each(self, change: Callable[[ProblemSet], ProblemSet]) -> "Data":
+    def map(self, change: Callable[[ProblemSet], ProblemSet]) -> "Data":
         return Data(change(self.train), change(self.held_out) if self.held_out else None)
 
     def manifest(self) -> list[dict[str, str]]:
         held_out = entries("held-out", self.held_out.problems) if self.held_out else []
-        return entries("training", self.train.examined) + held_out
+        return entries("training", self.train.problems_to_check) + held_out
 
 
 def check_same(before: Sequence[Mapping[str, str]], after: Sequence[Mapping[str, str]], out: Path) -> None:
@@ -53,32 +47,36 @@ def check_same(before: Sequence[Mapping[str, str]], after: Sequence[Mapping[str,
 
 
 def load_data(settings: TrainSettings) -> Data:
-    train = load_problems(settings.data, settings)
-    held_out = load_problems(settings.eval_data, settings) if settings.eval_data else None
+    """Load the training problems, and the held-out ones from `eval_data`, `holdout` or a test split."""
+    columns, verifier = settings.section(ColumnSettings), settings.verifier
+    train = load_problems(settings.data, columns, "train", verifier)
+    held_out = load_problems(settings.eval_data, columns, "test", verifier) if settings.eval_data else None
     for problems in filter(None, (train, held_out)):
         problems.warn(problems.source)
 
-    if train.test_source:
-        # Only a maze's evaluation is cheap enough to make unasked.
-        if held_out is None and (settings.holdout or Data(train, None).mazes):
+    generated = task_source(train.source) if train.generated else None
+    if generated and train.test_source:
+        if held_out is None and (settings.holdout or generated.task.evaluated_by_default):
             held_out = load_problems(train.test_source)
     elif settings.holdout:
         train, held_out = _split(train, settings.holdout)
-    if held_out:
-        limit = settings.eval_limit or (settings.holdout if train.generated else None) or None
-        held_out = replace(held_out, problems=held_out.problems[:limit], test_source=None)
-        _report_overlap(train, held_out, settings)
+    if held_out is None:
+        return Data(train, None)
+    limit = settings.eval_limit or (settings.holdout if train.generated else None) or None
+    held_out = replace(held_out, problems=held_out.problems[:limit], test_source=None)
+    if not generated:
+        _warn_of_overlap(train.problems, held_out)
+    elif held_out.source == train.source:
+        log.warning("The held-out problems come from %s, which is also the training data.", train.source)
+    elif not (generated.task.disjoint_splits and held_out.source == train.test_source):
+        # Generated problems are too many to compare, so only those that the run will draw are compared.
+        order = ShuffledEpochs(train.problems, (settings.seed, SeedPurpose.DATA_ORDER))
+        _warn_of_overlap(order.draw(min(settings.steps * settings.prompts_per_step, _MAX_COMPARED)), held_out)
     return Data(train, held_out)
 
 
-def _report_overlap(train: ProblemSet, held_out: ProblemSet, settings: TrainSettings) -> None:
-    if train.generated and train.problems[0].verifier == "maze" and not settings.eval_data:
-        return  # the splits of a maze share nothing
-    met = train.problems
-    if train.generated:  # too many to make, so those that the run will draw
-        count = min(settings.steps * settings.prompts_per_step, _MOST_COMPARED)
-        met = draw(met, (settings.seed, Purpose.DATA_ORDER), 0, count)
-    keys = {problem.key for problem in met}
+def _warn_of_overlap(trained_on: Sequence[Problem], held_out: ProblemSet) -> None:
+    keys = {problem.key for problem in trained_on}
     if shared := [problem.id for problem in held_out.problems if problem.key in keys]:
         log.warning(
             "%d of the %d held-out prompts are in the training data too (first: id %s).",
@@ -86,34 +84,38 @@ def _report_overlap(train: ProblemSet, held_out: ProblemSet, settings: TrainSett
         )
 
 
-def answerable(problems: ProblemSet, verifier: Verifier) -> ProblemSet:
-    """Without the problems whose gold answer the verifier cannot read."""
-    unusable = verifier.unusable([attempt(problem) for problem in problems.examined])
-    if all(unusable) or (problems.generated and any(unusable)):
+def drop_ungradable(problems: ProblemSet, verifier: Verifier) -> ProblemSet:
+    """Leave out the problems whose gold answer the verifier cannot read."""
+    ungradable = verifier.ungradable([problem.attempt() for problem in problems.problems_to_check])
+    if all(ungradable) or (problems.generated and any(ungradable)):
         raise InputError(
             f"{problems.source} ({problems.layout}) has no answers that the verifier can check. "
             "Name their column with --answer-column, or pass --verifier FILE.py:FUNCTION."
         )
-    return problems if problems.generated else _without(problems, unusable, "a missing or unreadable answer")
+    return (
+        problems if problems.generated else _without(problems, ungradable, "a missing or unreadable answer")
+    )
 
 
-def short_enough(problems: ProblemSet, render: Renderer, limit: int) -> ProblemSet:
+def drop_long_prompts(problems: ProblemSet, render: PromptRenderer, limit: int) -> ProblemSet:
     if problems.generated:
         return problems
     too_long = [len(render(problem).tokens) > limit for problem in problems.problems]
     return _without(problems, too_long, f"a prompt over {limit} tokens")
 
 
-def completion_limit(settings: TrainSettings, data: Data) -> int:
-    limit = settings.max_new_tokens or data.train.longest_completion or DEFAULT_NEW_TOKENS
-    if settings.overlong_buffer > limit:
+def completion_limit(problems: ProblemSet, max_new_tokens: int | None, overlong_buffer: int) -> int:
+    limit = max_new_tokens or problems.longest_completion or DEFAULT_NEW_TOKENS
+    if overlong_buffer > limit:
         raise InputError(f"overlong_buffer cannot exceed max_new_tokens, which is {limit}.")
     return limit
 
 
-def longest_rollout(problems: ProblemSet, render: Renderer, max_new_tokens: int, context: int | None) -> int:
-    """The most tokens that a prompt and its completion can come to, which must fit the context."""
-    length, name = max((len(render(problem).tokens), problem.id) for problem in problems.examined)
+def longest_rollout(
+    problems: ProblemSet, render: PromptRenderer, max_new_tokens: int, context: int | None
+) -> int:
+    """Return the most tokens that a prompt and its completion can have, and check that they fit."""
+    length, name = max((len(render(problem).tokens), problem.id) for problem in problems.problems_to_check)
     if context and length + max_new_tokens > context:
         raise InputError(
             f"{problems.source}: problem {name} has a prompt of {length} tokens, and with max_new_tokens "
@@ -123,19 +125,8 @@ def longest_rollout(problems: ProblemSet, render: Renderer, max_new_tokens: int,
     return length + max_new_tokens
 
 
-def draw(problems: Sequence[Problem], stream: tuple[int, ...], start: int, count: int) -> list[Problem]:
-    """Items `start` onward of an endless run of shuffled epochs."""
-    places = (divmod(index, len(problems)) for index in range(start, start + count))
-    return [problems[int(_order(len(problems), (*stream, epoch))[place])] for epoch, place in places]
-
-
-@lru_cache(maxsize=2)
-def _order(size: int, stream: tuple[int, ...]) -> np.ndarray:
-    return np.random.default_rng(stream).permutation(size)
-
-
 def _split(problems: ProblemSet, count: int) -> tuple[ProblemSet, ProblemSet]:
-    """By a hash of the prompt: the same for every seed, and a repeated problem stays on one side."""
+    """Split by a hash of the prompt, so every seed gets the same split and repeats stay on one side."""
     distinct = {problem.key: problem for problem in problems.problems}
     if count >= len(distinct):
         raise InputError(

@@ -3,11 +3,12 @@
 import math
 from pathlib import Path
 
-from fgrpo.disk import CONFIG, cut, read_config, scan_rows
-from fgrpo.tasks.manifest import MANIFEST
+from fgrpo.data.manifest import MANIFEST
+from fgrpo.storage.files import scan_rows, truncate
+from fgrpo.storage.folders import CONFIG, read_config
 
 KIND = "run"
-STEP_MARK = ".step"  # in `model`, since a run that is being extended still holds its earlier model
+STEP_MARK = ".step"  # holds the step of `model`, which is out of date while a run is being extended
 
 
 class RunFolder:
@@ -22,17 +23,18 @@ class RunFolder:
         self.logs = (self.metrics, self.evals, self.rollouts, self.forgetting)
         self.first_evaluation = self.path / "heldout" / "start"
         self.latest_evaluation = self.path / "heldout" / "latest"
-        self.warmed = self.path / "warmup"
-        self.warming = self.path / "warmup-checkpoints"
+        self.sft_model = self.path / "warmup"
+        self.sft_checkpoints = self.path / "warmup-checkpoints"
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
         self.checkpoints = self.path / "checkpoints"
 
     @property
     def begun(self) -> bool:
-        """Whether it holds any work. Until then, a start may be made again with other settings."""
+        """Whether the folder holds any work. Until it does, the run may start again with other settings."""
         return any(
-            p.exists() for p in (self.metrics, self.checkpoints, self.warming, self.warmed, self.model)
+            p.exists()
+            for p in (self.metrics, self.checkpoints, self.sft_checkpoints, self.sft_model, self.model)
         )
 
     @property
@@ -43,18 +45,18 @@ class RunFolder:
         return read_config(self.last_evaluation)["step"] if self.last_evaluation.exists() else None
 
     def finished(self, steps: int) -> bool:
-        """Whether `model` is the one after this many steps, and the log has no end to drop or to mend."""
+        """Return whether `model` is that of this step, and the metrics log needs no repair."""
         mark, logged = self.model / STEP_MARK, max(0, last_step(self.metrics))
         settled = logged == steps or (logged < steps and not self.checkpoints.exists())
         return settled and mark.exists() and mark.read_text() == str(steps)
 
 
 def last_step(log: Path, up_to: float = math.inf) -> int:
-    """-1 if the log has no whole row."""
+    """Return the last logged step, or -1 if the log has no complete row."""
     return max((row["step"] for _, row in scan_rows(log) if row["step"] <= up_to), default=-1)
 
 
 def rewind(log: Path, step: int) -> None:
-    """Drop the rows that come after `step`, since a resumed run makes them again."""
+    """Drop the rows that come after `step`, since a resumed run computes them again."""
     if log.exists():
-        cut(log, max((span.stop for span, row in scan_rows(log) if row["step"] <= step), default=0))
+        truncate(log, max((span.stop for span, row in scan_rows(log) if row["step"] <= step), default=0))

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from fgrpo.errors import InputError
-from fgrpo.training.credit import Credited
+from fgrpo.training.advantages import ScoredGroup
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +19,9 @@ class Health:
         self._idle_steps = idle_steps
         self._idle: list[Mapping[str, Any]] = []
         self._failed_steps = 0
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
-    def observe(self, batch: Sequence[Credited], metrics: Mapping[str, Any]) -> None:
+    def observe(self, batch: Sequence[ScoredGroup], metrics: Mapping[str, Any]) -> None:
         failures = [v.failure for item in batch for v in item.group.verdicts if v.failure is not None]
         self._failed_steps = (
             self._failed_steps + 1 if len(failures) >= _FAILED_SHARE * metrics["rollouts"] else 0
@@ -39,13 +39,13 @@ class Health:
             self._once(
                 "silenced",
                 "A group in which every rollout is correct has focal weight 0, so its length and format "
-                "rewards teach nothing. They still act in every other group.",
+                "rewards give no gradient. They still do in every group that has a wrong rollout.",
             )
         self._idle = [] if metrics["active_groups"] else [*self._idle, metrics]
         rounds, rest = divmod(len(self._idle), self._idle_steps)
-        if rest == 0 and rounds.bit_count() == 1:  # after 10 steps, 20, 40...
+        if rest == 0 and rounds.bit_count() == 1:  # by default after 10 steps, then 20, 40 and so on
             log.warning(
-                "No group has been active for %d steps, so rewards teach nothing. %s",
+                "No group has been active for %d steps, so the rewards give no gradient. %s",
                 len(self._idle),
                 self._why(),
             )
@@ -59,7 +59,9 @@ class Health:
         if mean("success_rate") > 0.95:
             return "Nearly every rollout is correct: use harder problems."
         if mean("success_rate") > 0 or mean("entropy") < 0.01:
-            return "The rollouts of a prompt all end alike: raise temperature or group_size, or lower lr."
+            return (
+                "All rollouts of a prompt get the same reward: raise temperature or group_size, or lower lr."
+            )
         if mean("truncated") > 0.5:
             return f"No rollout is correct, and {mean('truncated'):.0%} are cut off: raise max_new_tokens."
         return (
@@ -68,6 +70,6 @@ class Health:
         )
 
     def _once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._warned:
+            self._warned.add(topic)
             log.warning("%s", message)

@@ -9,21 +9,22 @@ from typing import Any, ClassVar
 
 import yaml
 
-from fgrpo.disk import FORMAT_VERSION, check_format, read_config, write_config
-from fgrpo.errors import InputError, suggestion, summarise
-from fgrpo.policy.source import weights_fingerprint
-from fgrpo.settings import anchored
-from fgrpo.text import pieces
+from fgrpo.data.text import read_chunks
+from fgrpo.errors import InputError, describe_error, suggestion
+from fgrpo.model.source import weights_fingerprint
+from fgrpo.runtime.user_code import PYTHON_FUNCTION_PREFIX
+from fgrpo.storage.folders import FORMAT_VERSION, check_format, read_config, write_config
+from fgrpo.tasks.paths import resolve_paths
 from fgrpo.training.folder import KIND, RunFolder
+from fgrpo.training.migration import kept_settings, migrate
 from fgrpo.training.settings import MonitorSettings, TrainSettings
-from fgrpo.usercode import IN_PYTHON
 
 _RECORDS = ("format_version", "kind", "versions", "objective", "weights")  # in config.yaml, but not settings
-_LONGEST, _MOST_VALUES, _DEEPEST = 500_000, 50_000, 16
-_TOO_DEEP = f"it is nested over {_DEEPEST} levels deep, which is the limit"
+_MAX_LENGTH, _MAX_VALUES, _MAX_DEPTH = 500_000, 50_000, 16
+_TOO_DEEP = f"it is nested over {_MAX_DEPTH} levels deep, which is the limit"
 
 # What a resumed run may change, because the steps already taken would have been the same.
-_FREE = {
+_MAY_CHANGE = {
     *("out", "steps", "device", "micro_batch_tokens", "sampling_batch_size", "activation_checkpointing"),
     *("share_prefix", "verifier_workers", "verifier_timeout", "verifier_memory"),
     *set(MonitorSettings.model_fields) - {"eval_data", "holdout", "eval_limit", "rare_trajectories"},
@@ -31,17 +32,17 @@ _FREE = {
 
 
 class _Loader(yaml.SafeLoader):
-    """Leaves scalars as text for the settings to type. YAML 1.1 takes 1e-6 for text and 100:1 for 6001."""
+    """Leaves scalars as text for pydantic to convert. YAML 1.1 would read 1e-6 as text and 100:1 as 6001."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
     def construct_document(self, node: yaml.Node) -> Any:
-        # Counted as if every alias were written out, since a few lines of them can stand for billions.
+        # Values are counted with aliases expanded, since a few lines of aliases can stand for billions.
         level, count = [node], 0
-        for _ in range(_DEEPEST):
+        for _ in range(_MAX_DEPTH):
             lists = [item.value for item in level if not isinstance(item, yaml.ScalarNode)]
-            if (count := count + sum(map(len, lists))) > _MOST_VALUES:
-                raise yaml.YAMLError(f"it holds over {_MOST_VALUES:,} values, which is the limit")
+            if (count := count + sum(map(len, lists))) > _MAX_VALUES:
+                raise yaml.YAMLError(f"it holds over {_MAX_VALUES:,} values, which is the limit")
             level = [part for items in lists for item in items for part in _parts(item)]
         if level:
             raise yaml.YAMLError(_TOO_DEEP)
@@ -50,7 +51,7 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
-            if (name := _spelled(key.value)) in seen:
+            if (name := _normalized(key.value)) in seen:
                 raise yaml.YAMLError(
                     f"{key.value!r:.60} is set twice, again on line {key.start_mark.line + 1}"
                 )
@@ -62,7 +63,7 @@ def _parts(item: Any) -> tuple[yaml.Node, ...]:
     return item if isinstance(item, tuple) else (item,)
 
 
-def _spelled(key: Any) -> str:
+def _normalized(key: Any) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
@@ -72,17 +73,19 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~|null|
 def resolve_settings(
     recipe: str | PathLike[str] | None, overrides: Mapping[str, Any], resume: bool, inherit: bool = True
 ) -> TrainSettings:
-    """The overrides, over the recipe, over what a resumed run has stored (if they `inherit`)."""
+    """Combine a resumed run's stored settings (if `inherit`), the recipe and the overrides, in that order."""
     values = {**(read_recipe(Path(recipe)) if recipe is not None else {}), **overrides}
-    values = anchored(values, Path.cwd())
+    values = resolve_paths(values, Path.cwd())
     folder = RunFolder(values["out"]) if resume and isinstance(values.get("out"), str | PathLike) else None
     stored = read_recipe(folder.config) if folder and folder.config.exists() else {}
     if folder and not stored and not {"model", "data"} & set(values):
         raise InputError(f"There is no run in {folder.path} to resume.")
+    if folder and stored and folder.begun:
+        values |= kept_settings(stored, values)
     settings = TrainSettings.from_values(stored | values if inherit else values)
     if folder and stored and folder.begun:
         settings.check_unchanged(
-            TrainSettings.from_values(stored).model_dump(), _FREE, f"resume {settings.out}"
+            TrainSettings.from_values(stored).model_dump(), _MAY_CHANGE, f"resume {settings.out}"
         )
         before, now = read_config(folder.path).get("weights"), weights_fingerprint(settings.model)
         if before and now and before != now:
@@ -90,37 +93,41 @@ def resolve_settings(
                 f"Cannot resume {settings.out}: the weights in {settings.model} have changed since."
             )
     for key in ("verifier", "advantage"):
-        if (name := getattr(settings, key) or "").startswith(IN_PYTHON) and not callable(values.get(key)):
+        if (name := getattr(settings, key) or "").startswith(PYTHON_FUNCTION_PREFIX) and not callable(
+            values.get(key)
+        ):
             raise InputError(f"The {key} was a {name}. Pass it again, to fgrpo.train.")
     return settings
 
 
 def read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A recipe's settings, over those of the recipe that it `extends`.
+    """Return a recipe's settings, merged over those of the recipe that it `extends`.
 
-    A path in it that exists beside the recipe means that file.
+    A relative path that exists beside the recipe is resolved to that file.
     """
-    values = _parsed(path := path if extended_by else _found(path))
+    values = _parsed(path := path if extended_by else _find_recipe(path))
     if not isinstance(values, dict):
-        raise InputError(f"{path} must hold settings, one `key: value` a line.")
+        raise InputError(f"{path} must hold settings, one `key: value` per line.")
     check_format(values.get("format_version", FORMAT_VERSION), path)
+    if values.get("kind") == KIND:
+        values = migrate(values)
     inherited = {}
     if (base := values.pop("extends", None)) is not None:
-        if path.resolve() in extended_by or len(extended_by) == _DEEPEST:
-            raise InputError(f"{path} extends itself, or ends a chain of over {_DEEPEST} recipes.")
+        if path.resolve() in extended_by or len(extended_by) == _MAX_DEPTH:
+            raise InputError(f"{path} extends itself, or ends a chain of over {_MAX_DEPTH} recipes.")
         inherited = read_recipe(path.parent / str(base), (*extended_by, path.resolve()))
     return inherited | as_settings({k: v for k, v in values.items() if k not in _RECORDS}, path.parent)
 
 
-def _found(path: Path) -> Path:
-    """The file; or, if there is none, the recipe of that name that comes with fgrpo."""
+def _find_recipe(path: Path) -> Path:
+    """Return the file if it exists, and otherwise the shipped recipe of that name."""
     package = Path(__file__).parents[1]
     shipped = next((p for p in (package / "recipes", package.parents[1] / "recipes") if p.is_dir()), package)
     name = path.as_posix().removeprefix("recipes/").removesuffix(".yaml")
     names = sorted(p.relative_to(shipped).with_suffix("").as_posix() for p in shipped.rglob("*.yaml"))
     if (path := path.expanduser()).exists() and not path.is_dir():
         return path
-    if name not in names or (path.suffix == ".yaml" and path.parts[0] != "recipes"):  # that meant a file here
+    if name not in names or (path.suffix == ".yaml" and path.parts[0] != "recipes"):  # a local file was meant
         raise InputError(
             f"Cannot read the recipe {path}: there is no such file.{suggestion(name, names, 0.7)}"
         )
@@ -129,9 +136,9 @@ def _found(path: Path) -> Path:
 
 def _parsed(path: Path) -> Any:
     text = ""
-    for piece in pieces(path):
-        if len(text := text + piece) > _LONGEST:
-            raise InputError(f"{path} is over {_LONGEST:,} characters long, which is a recipe's limit.")
+    for chunk in read_chunks(path):
+        if len(text := text + chunk) > _MAX_LENGTH:
+            raise InputError(f"{path} is over {_MAX_LENGTH:,} characters long, which is a recipe's limit.")
     try:
         return yaml.load(text, _Loader)
     except RecursionError:
@@ -143,11 +150,11 @@ def _parsed(path: Path) -> Any:
         KeyError,
         AttributeError,
     ) as error:  # an explicit !!tag may fail in any way
-        raise InputError(f"Cannot read the recipe {path}. {summarise(error)}") from None
+        raise InputError(f"Cannot read the recipe {path}. {describe_error(error)}") from None
 
 
 def as_settings(written: Mapping[Any, Any], folder: Path) -> dict[str, Any]:
-    return anchored({_spelled(key): value for key, value in written.items()}, folder)
+    return resolve_paths({_normalized(key): value for key, value in written.items()}, folder)
 
 
 def store_settings(folder: RunFolder, settings: TrainSettings) -> None:

@@ -1,45 +1,31 @@
-"""`fgrpo.train`: check everything that can be checked, set a run up, and leave a model."""
+"""`fgrpo.train`: check the settings and the data, run the trainer, and save the model."""
 
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from fgrpo.disk import claimed, discard, flush, read_rows, replacing, write_rows
-from fgrpo.errors import InputError, needing_memory
-from fgrpo.evaluation.trajectories import RareSet
+from fgrpo.data.manifest import digest
+from fgrpo.errors import InputError, explain_out_of_memory
+from fgrpo.model.loading import save_merged, save_policy
+from fgrpo.model.policy import Policy
 from fgrpo.objective.rules import Rule
-from fgrpo.policy import maze_models
-from fgrpo.policy.paths import choose_path
-from fgrpo.policy.policy import Policy
-from fgrpo.policy.prompts import Renderer
-from fgrpo.policy.storage import load_policy, save_merged, save_policy
-from fgrpo.sampling.groups import Roller
-from fgrpo.sampling.local import LocalSampler
-from fgrpo.stopping import stoppable, uninterrupted
-from fgrpo.tasks.manifest import digest
-from fgrpo.team import Team, joined
-from fgrpo.training.credit import choose_rule
-from fgrpo.training.data import (
-    Data,
-    answerable,
-    check_same,
-    completion_limit,
-    load_data,
-    longest_rollout,
-    short_enough,
-)
+from fgrpo.objective.settings import describe_method
+from fgrpo.runtime.distributed import Distributed, init_distributed
+from fgrpo.runtime.signals import defer_signals, handle_sigterm
+from fgrpo.storage.files import atomic_directory, discard, read_rows, write_rows
+from fgrpo.storage.folders import lock_output_dir
+from fgrpo.tasks.registry import create_verifier
+from fgrpo.training.advantages import choose_rule
+from fgrpo.training.data import Data, check_same, load_data
 from fgrpo.training.folder import KIND, STEP_MARK, RunFolder
-from fgrpo.training.loop import Trainer
 from fgrpo.training.recipe import resolve_settings, store_settings
-from fgrpo.training.settings import TrainSettings
+from fgrpo.training.setup import RunSetup
 from fgrpo.training.trackers import check_installed
-from fgrpo.training.warmup import warm_up
-from fgrpo.verifiers.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +40,7 @@ class Run:
     evals: list[dict[str, Any]]
 
 
-@stoppable()
+@handle_sigterm()
 def train(recipe: str | PathLike[str] | None = None, *, resume: bool = False, **settings: Any) -> Run:
     """Train a model, as `fgrpo train` does.
 
@@ -71,111 +57,64 @@ def train(recipe: str | PathLike[str] | None = None, *, resume: bool = False, **
     rule = choose_rule(resolved, functions.get("advantage"))
     check_installed(resolved.log_to)
     folder = RunFolder(resolved.out)
-    with joined(resolved.device) as team, claimed(folder.path, KIND) if team.leads else nullcontext():
-        if team.leads and folder.begun and not resume:
+    with (
+        init_distributed(resolved.device) as distributed,
+        lock_output_dir(folder.path, KIND) if distributed.is_main else nullcontext(),
+    ):
+        if distributed.is_main and folder.begun and not resume:
             raise InputError(
                 f"{folder.path} already holds a run. Continue it with --resume, or choose another out."
             )
+        if resolved.steps:
+            log.info("Method: %s", describe_method(resolved.algorithm, resolved.gamma, resolved.advantage))
         data = load_data(resolved)
-        manifest = _checked_manifest(data, folder, team)
-        if not team.from_leader(folder.finished(resolved.steps)):
+        manifest = _checked_manifest(data, folder, distributed)
+        if distributed.broadcast(folder.finished(resolved.steps)):
+            logs = [read_rows(path) if distributed.is_main else [] for path in (folder.metrics, folder.evals)]
+            return distributed.broadcast(Run(folder.path, folder.model, *logs))
 
-            def store() -> None:
-                if team.leads:
-                    store_settings(folder, resolved)
-                    write_rows(folder.manifest, manifest)
+        def store_config() -> None:
+            if distributed.is_main:
+                store_settings(folder, resolved)
+                write_rows(folder.manifest, manifest)
 
-            with Verifier(resolved, functions.get("verifier")) as verifier:
-                _train(resolved, folder, data, verifier, rule, team, store)
-        logs = [read_rows(log) if team.leads else [] for log in (folder.metrics, folder.evals)]
-        return team.from_leader(Run(folder.path, folder.model, *logs))
+        with create_verifier(resolved, functions.get("verifier")) as verifier:
+            setup = RunSetup(resolved, folder, data, verifier, distributed)
+            return distributed.broadcast(_train(setup, rule, store_config))
 
 
-def _checked_manifest(data: Data, folder: RunFolder, team: Team) -> list[dict[str, str]]:
+def _checked_manifest(data: Data, folder: RunFolder, distributed: Distributed) -> list[dict[str, str]]:
     manifest = data.manifest()
-    if team.size > 1 and len(set(team.gather(digest(manifest)))) > 1:
-        raise InputError("The processes found different data. Every node needs the same.")
-    if team.leads and folder.begun and folder.manifest.exists():
+    if distributed.world_size > 1 and len(set(distributed.all_gather(digest(manifest)))) > 1:
+        raise InputError("The processes found different data. Every node needs the same files.")
+    if distributed.is_main and folder.begun and folder.manifest.exists():
         check_same(read_rows(folder.manifest), manifest, folder.path)
     return manifest
 
 
-def _finish(folder: RunFolder, policy: Policy, settings: TrainSettings) -> None:
-    flush(*folder.logs)
-    if policy.adapter:
-        with replacing(folder.adapter) as draft:
-            save_policy(policy, draft)
-    with replacing(folder.model) as draft, needing_memory("saving the model", "Resume with more."):
-        (save_merged if policy.adapter else save_policy)(policy, draft)
-        (draft / STEP_MARK).write_text(str(settings.steps))
-
-
-def _train(
-    settings: TrainSettings,
-    folder: RunFolder,
-    data: Data,
-    verifier: Verifier,
-    rule: Rule,
-    team: Team,
-    store: Callable[[], None],
-) -> None:
-    """`store` writes the run down, which waits until nothing is left to refuse."""
-    warmed = team.from_leader(folder.warmed.exists())
-    max_new_tokens = completion_limit(settings, data)
-    if settings.sft_steps and not data.mazes:
-        raise InputError("sft_steps needs the solved problems of a maze, such as --data maze:11.")
-    data = data.each(lambda problems: answerable(problems, verifier))
-
-    policy = _starting_policy(
-        settings, str(folder.warmed) if warmed else settings.model, data, max_new_tokens, team
-    )
-    render = Renderer(policy.tokenizer, settings)
-    if limit := settings.max_prompt_tokens:
-        data = data.each(lambda problems: short_enough(problems, render, limit))
-    longest = max(
-        longest_rollout(problems, render, max_new_tokens, policy.context_length) for problems in data.sets
-    )
-    rare = RareSet.read(Path(settings.rare_trajectories), policy) if settings.rare_trajectories else None
-    obstacle = choose_path(policy, max(longest, rare.longest if rare else 0), settings.share_prefix)
-    _describe(policy, data, obstacle, team)
-
-    sampler = LocalSampler(policy, max_new_tokens, settings.temperature, settings.sampling_batch_size)
-    roller = Roller(render, sampler, verifier, settings.data, team)
-    if settings.sft_steps and not warmed:
-        store()
-        warm_up(roller, data.train.problems, settings, folder.warming)
-        if team.leads:
-            with uninterrupted(), replacing(folder.warmed) as draft:
+def _train(setup: RunSetup, rule: Rule, store_config: Callable[[], None]) -> Run:
+    """The config is stored as late as possible, so that a run that is refused leaves nothing behind."""
+    folder, policy = setup.folder, setup.policy
+    if sft := setup.sft_trainer():
+        store_config()
+        sft.run(folder.sft_checkpoints)
+        if setup.distributed.is_main:
+            with defer_signals(), atomic_directory(folder.sft_model) as draft:
                 save_policy(policy, draft)
-            discard(folder.warming)
-    trainer = Trainer(settings, folder, data, roller, rule, rare)
-    store()
-    trainer.run(lambda: _finish(folder, policy, settings))
+            discard(folder.sft_checkpoints)
+    trainer = setup.trainer(rule)
+    store_config()
+    trainer.run(partial(_save_model, folder, policy, trainer.settings.steps))
+    return Run(folder.path, folder.model, trainer.monitor.metrics, trainer.monitor.evals)
 
 
-def _starting_policy(
-    settings: TrainSettings, source: str, data: Data, max_new_tokens: int, team: Team
-) -> Policy:
-    if not source.startswith(maze_models.PREFIX):
-        return load_policy(settings, source, settings, settings.seed)
-    if settings.lora_rank:
-        raise InputError(f"{source} is a new model with random weights, which leaves LoRA nothing to adapt.")
-    prompt_length = max(len(problems.problems[0].prompt) for problems in data.sets)
-    with TemporaryDirectory() as scratch:
-        if team.leads:  # transformers saves on no other process
-            maze_models.create(source, prompt_length + max_new_tokens, settings.seed, Path(scratch))
-        for name, content in team.from_leader(
-            {f.name: f.read_bytes() for f in Path(scratch).iterdir()}
-        ).items():
-            Path(scratch, name).write_bytes(content)
-        return load_policy(settings, scratch, settings)
-
-
-def _describe(policy: Policy, data: Data, obstacle: str | None, team: Team) -> None:
-    held_out = f", {len(data.held_out.problems):,} held out" if data.held_out else ""
-    log.info("%s problems%s: %s.", f"{len(data.train.problems):,}", held_out, data.train.layout)
-    weights = sum(weight.numel() for weight in policy.trainable().values())
-    path = f"on the plain path, because {obstacle}" if obstacle else "with shared prefixes"
-    place = f"{team.size} {policy.device.type} processes" if team.size > 1 else policy.device
-    precision = str(policy.dtype).removeprefix("torch.")
-    log.info("Training %s weights on %s in %s, %s.", f"{weights:,}", place, precision, path)
+def _save_model(folder: RunFolder, policy: Policy, steps: int) -> None:
+    if policy.adapter:
+        with atomic_directory(folder.adapter) as draft:
+            save_policy(policy, draft)
+    with (
+        atomic_directory(folder.model) as draft,
+        explain_out_of_memory("saving the model", "Resume on a machine with more memory."),
+    ):
+        (save_merged if policy.adapter else save_policy)(policy, draft)
+        (draft / STEP_MARK).write_text(str(steps))

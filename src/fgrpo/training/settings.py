@@ -4,12 +4,17 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from fgrpo.config import Settings
+from fgrpo.data.settings import ColumnSettings
+from fgrpo.model.settings import PolicySettings, PromptSettings, RuntimeSettings
 from fgrpo.objective.settings import ObjectiveSettings, matched_rate
-from fgrpo.policy.settings import PolicySettings, PromptSettings, RuntimeSettings
-from fgrpo.sampling.settings import SamplingSettings
-from fgrpo.settings import Settings
-from fgrpo.tasks.settings import ColumnSettings
+from fgrpo.rollout.settings import SamplingSettings
 from fgrpo.verifiers.settings import VerifierSettings
+
+
+def is_due(step: int, every: int, last: int) -> bool:
+    """Return whether periodic work happens at this step. It always does at the last, even if `every` is 0."""
+    return step == last or (every > 0 and step % every == 0)
 
 
 class RunSettings(Settings):
@@ -20,25 +25,25 @@ class RunSettings(Settings):
     out: str = Field(min_length=1)
     """The output folder."""
     steps: int = Field(100, ge=0)
-    """Batches to sample and learn from."""
+    """The number of training steps. Each samples a batch and learns from it."""
     prompts_per_step: int = Field(8, ge=1)
-    """Problems in a batch."""
+    """Problems per batch."""
     group_size: int = Field(8, ge=2)
-    """Rollouts of each problem."""
+    """Rollouts per problem."""
     updates_per_step: int = Field(1, ge=1)
-    """Mini-batch updates on each batch. Clipping acts only from the second on."""
+    """Mini-batch updates per batch. Clipping has an effect only from the second update on."""
     dynamic_sampling: bool = False
     """DAPO's dynamic sampling: replace groups that are all right or all wrong."""
     dynamic_sampling_rounds: int = Field(10, ge=1)
-    """The most batches that dynamic sampling draws for one step."""
+    """The maximum number of batches that dynamic sampling draws for one step."""
     max_prompt_tokens: int | None = Field(None, ge=1)
-    """Leave out problems with longer prompts, and say how many."""
+    """Leave out problems whose prompts have more tokens than this, with a warning."""
     seed: int = Field(0, ge=0, lt=2**32)
-    """Decides the data order, the samples and any new weights."""
+    """The random seed for the data order, the rollouts and any new weights."""
 
     @property
-    def most_rounds(self) -> int:
-        """Batches that one step may draw."""
+    def max_rounds(self) -> int:
+        """The number of batches that one step may draw."""
         return self.dynamic_sampling_rounds if self.dynamic_sampling else 1
 
 
@@ -48,26 +53,26 @@ class OptimizerSettings(Settings):
     lr: float = Field(1e-6, ge=0)
     """AdamW's learning rate. LoRA usually needs ten times that of full fine-tuning."""
     lr_matching_gamma: float = Field(0.0, ge=0)
-    """A control: lower lr as much as the weight at this gamma shrinks advantages. gamma defaults to 0."""
+    """A control run: scale lr down as much as this gamma shrinks advantages. gamma then defaults to 0."""
     lr_warmup_steps: int = Field(0, ge=0)
     """Steps over which the learning rate rises to lr; it then stays there."""
     weight_decay: float = Field(0.01, ge=0)
     """AdamW's weight decay."""
     max_grad_norm: float = Field(1.0, gt=0)
-    """The gradient is scaled down to this norm."""
+    """The gradient's norm is clipped to this value."""
 
     @property
     def peak_lr(self) -> float:
         return self.lr * matched_rate(self.lr_matching_gamma) if self.lr_matching_gamma else self.lr
 
 
-class WarmUpSettings(Settings):
-    """Supervised warm-up (mazes)"""
+class SFTSettings(Settings):
+    """Supervised warm-up"""
 
     sft_steps: int = Field(0, ge=0)
-    """Steps of supervised training on solved mazes, before RL."""
+    """Steps of supervised fine-tuning before RL, for a generated task that lists its solutions."""
     sft_batch_size: int = Field(32, ge=1)
-    """Mazes in a supervised step."""
+    """Problems per supervised step."""
     sft_lr: float = Field(1e-3, gt=0)
     """The supervised learning rate."""
 
@@ -76,32 +81,32 @@ class MonitorSettings(Settings):
     """Evaluation, logs and checkpoints"""
 
     eval_data: str | None = None
-    """Held-out problems; for a maze, its test split unless set."""
+    """The held-out problems. A generated task gives its test split, unless the source names another."""
     holdout: int = Field(0, ge=0)
-    """Take this many problems out of data to evaluate on, in place of eval_data."""
+    """Hold this many problems of data out for evaluation, instead of using eval_data."""
     eval_every: int = Field(50, ge=0)
-    """Steps between evaluations, besides those before the first step and after the last; 0 for only those."""
+    """Steps between evaluations. With 0, the run is evaluated only at its start and end."""
     eval_at_start: bool = True
     """Evaluate before the first step too."""
     eval_samples: int = Field(8, ge=1)
-    """Samples of each held-out problem, and so the largest k. A maze model is scored exactly, without any."""
+    """Samples per held-out problem, which is also the largest k. Exact scoring takes no samples."""
     eval_limit: int | None = Field(None, ge=1)
-    """Evaluate on only the first so many held-out problems."""
+    """Evaluate only the first N held-out problems."""
     rare_trajectories: str | None = None
     """A folder from `fgrpo forgetting`, whose rare trajectories' NLL rise is measured at each evaluation."""
     save_every: int = Field(50, ge=0)
-    """Steps between checkpoints, besides one after the last step; 0 for one only when interrupted."""
+    """Steps between checkpoints; the last step has one too. With 0, only an interruption saves one."""
     keep_checkpoints: int = Field(2, ge=1)
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints are kept."""
     log_groups: int = Field(1, ge=0)
-    """Groups of each step whose rollouts go to rollouts.jsonl."""
+    """How many groups per step have their rollouts written to rollouts.jsonl."""
     log_to: list[Literal["tensorboard", "wandb", "trackio"]] = Field(default_factory=list)
     """Trackers to log to, besides the run's own files."""
     idle_steps: int = Field(10, ge=1)
     """Warn after this many steps in a row with no active group."""
 
 
-ROOMS = (
+TRAIN_SECTIONS = (
     RunSettings,
     PolicySettings,
     RuntimeSettings,
@@ -112,12 +117,12 @@ ROOMS = (
     ColumnSettings,
     VerifierSettings,
     MonitorSettings,
-    WarmUpSettings,
+    SFTSettings,
 )
 
 
 class TrainSettings(
-    WarmUpSettings,
+    SFTSettings,
     MonitorSettings,
     VerifierSettings,
     ColumnSettings,
@@ -150,7 +155,7 @@ class TrainSettings(
         if rule == "pass_at_k" and self.pass_k >= self.group_size:
             raise ValueError(f"pass_k must be below group_size, which is {self.group_size}.")
         if rule in ("maxrl", "pass_at_k") and self.overlong_buffer:
-            raise ValueError(f"overlong_buffer would do nothing: {rule} looks only at what is correct.")
+            raise ValueError(f"overlong_buffer would do nothing: {rule} uses only correctness.")
         if self.holdout and self.eval_data:
             raise ValueError("Set holdout or eval_data, not both.")
         return self

@@ -8,8 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fgrpo.errors import InputError, summarise
-from fgrpo.training.settings import TrainSettings
+from fgrpo.errors import InputError, describe_error
 
 Track = Callable[[Mapping[str, Any], int], None]
 
@@ -21,8 +20,10 @@ def check_installed(names: Sequence[str]) -> None:
 
 
 @contextmanager
-def tracking(settings: TrainSettings, folder: Path, first_step: int) -> Iterator[Track]:
-    """Yields a function that logs one step's values to every tracker."""
+def open_trackers(
+    names: Sequence[str], config: Mapping[str, Any], folder: Path, first_step: int
+) -> Iterator[Track]:
+    """Yield a function that logs one step's values to every tracker."""
     trackers: list[Any] = []
 
     def track(values: Mapping[str, Any], step: int) -> None:
@@ -34,33 +35,33 @@ def tracking(settings: TrainSettings, folder: Path, first_step: int) -> Iterator
             tracker.finish()
 
     with ExitStack() as stack:
-        for name in dict.fromkeys(settings.log_to):
+        for name in dict.fromkeys(names):
             try:
                 with redirect_stdout(sys.stderr):
-                    trackers.append(_start(name, settings, folder.resolve(), first_step))
-            except Exception as error:  # each service has errors of its own
-                raise InputError(f"Cannot log to {name}. {summarise(error)}") from None
+                    trackers.append(_start(name, config, folder.resolve(), first_step))
+            except Exception as error:  # each service has its own error types
+                raise InputError(f"Cannot log to {name}. {describe_error(error)}") from None
             stack.callback(finish, trackers[-1])
         yield track
 
 
-def _start(name: str, settings: TrainSettings, folder: Path, first_step: int) -> Any:
+def _start(name: str, config: Mapping[str, Any], folder: Path, first_step: int) -> Any:
     from accelerate import PartialState, tracking
 
     PartialState()  # accelerate's trackers refuse to log before it exists
-    run = {"name": folder.name, "config": settings.model_dump(), "resume": "allow" if first_step else "never"}
+    run = {"name": folder.name, "config": dict(config), "resume": "allow" if first_step else "never"}
     if name == "tensorboard":
         tracker = tracking.TensorBoardTracker("tensorboard", folder, purge_step=first_step or None)
     elif name == "trackio":
         tracker = tracking.TrackioTracker(os.environ.get("TRACKIO_PROJECT", "fgrpo"), **run)
     else:
-        # Kept, so that a resumed run continues its curves.
-        made = folder / "wandb" / "run-id"
-        if not (first_step and made.exists()):
-            made.parent.mkdir(exist_ok=True)
-            made.write_text(os.urandom(6).hex())
+        # The id is stored, so that a resumed run continues the same W&B run.
+        id_file = folder / "wandb" / "run-id"
+        if not (first_step and id_file.exists()):
+            id_file.parent.mkdir(exist_ok=True)
+            id_file.write_text(os.urandom(6).hex())
         tracker = tracking.WandBTracker(
-            os.environ.get("WANDB_PROJECT", "fgrpo"), **run, id=made.read_text(), dir=folder
+            os.environ.get("WANDB_PROJECT", "fgrpo"), **run, id=id_file.read_text(), dir=folder
         )
     tracker.start()
     return tracker

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from fgrpo.errors import InputError
+from fgrpo.verifiers import gold
 from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
 
 RewardFunction = Callable[..., Any]
@@ -19,12 +20,12 @@ _SIGNATURES = (
 
 
 class CustomGrader(Grader):
-    failure_reward = None  # what a wrong answer earns on the user's scale is unknown
+    failure_reward = None  # we do not know the reward of a wrong answer on the user's scale
     needs_answer = False
     deterministic = False
 
-    def __init__(self, function: RewardFunction) -> None:
-        self._function = function
+    def __init__(self, function: RewardFunction, extract_gold: bool = False) -> None:
+        self._function, self._extract_gold = function, extract_gold
         self._parameters = inspect.signature(function).parameters
         self.whole_groups = bool({"completions", "prompts", "completion_ids"} & set(self._parameters))
         self._arguments = _verl_arguments if "solution_str" in self._parameters else _plain_arguments
@@ -32,6 +33,14 @@ class CustomGrader(Grader):
             raise InputError(
                 f"The verifier's parameters ({', '.join(self._parameters)}) match none of {_SIGNATURES}."
             )
+
+    def read_gold(self, attempt: Attempt) -> Any:
+        """Pass the gold on as the data has it. A number arrives as text, so that 3.10 keeps its spelling."""
+        if self._extract_gold and attempt.verifier in (None, "math", "choice"):
+            return gold.extract_gold(attempt.answer) or None
+        if not self._extract_gold and isinstance(attempt.answer, str | list | Mapping):
+            return None if attempt.answer == "" else attempt.answer
+        return super().read_gold(attempt)
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         if not self.whole_groups:
@@ -51,7 +60,7 @@ class CustomGrader(Grader):
         result = self._function(**offered)
         if not inspect.iscoroutine(result):
             return result
-        with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread's event loop is taken
+        with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread's event loop is already running
             return thread.submit(asyncio.run, result).result()
 
 

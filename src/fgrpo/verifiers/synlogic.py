@@ -1,4 +1,4 @@
-"""SynLogic's verifiers, from the user's checkout. Some of them, such as Game of 24's, `eval` model text."""
+"""SynLogic's verifiers, from the user's checkout. Some, such as Game of 24's, call `eval` on model output."""
 
 import io
 import sys
@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
+from typing import Self
 
-from fgrpo.errors import InputError, summarise
-from fgrpo.verifiers.inert import only_arithmetic
+from fgrpo.errors import InputError, describe_error
+from fgrpo.verifiers.eval_guard import only_arithmetic
 from fgrpo.verifiers.math.grader import MathGrader
 from fgrpo.verifiers.reply import after_thinking
+from fgrpo.verifiers.settings import VerifierSettings
 from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
 
 
 class SynLogicGrader(Grader):
-    """A row that names none of SynLogic's tasks is mathematics, as in its mixed training sets."""
+    """A row that names none of SynLogic's tasks is graded as math, as in its mixed training sets."""
 
     needs_answer = False
     checks_problems = True
@@ -35,9 +37,13 @@ class SynLogicGrader(Grader):
                 self._data = import_module("base.data").Data
         except Exception as error:
             raise InputError(
-                f"Cannot import {folder}. Install its requirements.txt. {summarise(error)}"
+                f"Cannot import {folder}. Install its requirements.txt. {describe_error(error)}"
             ) from None
         self._math = MathGrader()
+
+    @classmethod
+    def from_settings(cls, settings: VerifierSettings) -> Self:
+        return cls(settings.synlogic_path)
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         return [self._grade(a) if _task(a) in self._verifiers else self._math.grade([a])[0] for a in attempts]
@@ -54,7 +60,7 @@ class SynLogicGrader(Grader):
         game = _game(attempt)
         data = self._data.from_json_str(game) if game else self._data(str(attempt.prompt), attempt.answer)
         reply = after_thinking(attempt.completion, attempt.thinking)
-        with only_arithmetic(self._folder), redirect_stdout(io.StringIO()):  # they print as they go
+        with only_arithmetic(self._folder), redirect_stdout(io.StringIO()):  # they print debug output
             return Verdict.binary(bool(reply) and self._verifiers[_task(attempt)]().verify(data, reply) == 1)
 
 

@@ -1,15 +1,20 @@
-"""What a verifier is given, and what it gives back."""
+"""What a verifier receives, what it returns, and the base class of grading rules."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+from fgrpo.verifiers.gold import as_text
+from fgrpo.verifiers.settings import VerifierSettings
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """One completion, with everything about its problem that a grader may need."""
+
     completion: str
-    answer: str | None
-    finished: bool = True  # it ended by itself, not at the token limit
+    answer: Any  # the gold as the data has it, until `Verifier` replaces it with the grader's `read_gold`
+    finished: bool = True  # the completion ended by itself, not at the token limit
     thinking: bool = False  # the prompt left a <think> open
     prompt: str | list[dict[str, Any]] = ""
     row: Mapping[str, Any] = field(default_factory=dict)
@@ -23,11 +28,11 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Verdict:
-    reward: float | None  # None: no verdict, so the rollout is left out of its group's statistics
-    correct: bool | None = None  # None: the reward has to tell; `Verifier` fills it in
-    failure: str | None = None  # why the verifier gave no answer of its own
-    extracted: str | None = field(default=None, compare=False)  # equal for answers that vote together
-    scores: Mapping[str, float] = field(default_factory=dict, compare=False)  # a benchmark's further measures
+    reward: float | None  # None means no verdict, which leaves the rollout out of its group's statistics
+    correct: bool | None = None  # if a grader leaves this None, `Verifier` decides it from the reward
+    failure: str | None = None  # why the grader returned no result
+    extracted: str | None = field(default=None, compare=False)  # the answer, normalized for majority voting
+    scores: Mapping[str, float] = field(default_factory=dict, compare=False)  # a benchmark's other metrics
 
     @classmethod
     def binary(cls, correct: bool, extracted: str | None = None) -> "Verdict":
@@ -35,21 +40,29 @@ class Verdict:
 
 
 class Grader:
-    """A rule for grading. It is built anew in each worker."""
+    """A grading rule, which `Verifier` runs. Each worker process builds its own instance."""
 
-    whole_groups = False  # wants all of a group's attempts in one call
+    whole_groups = False  # `grade` takes all of a group's attempts in one call
     deterministic = True  # equal completions of a problem get equal verdicts
-    isolated = True  # may hang or crash, so runs in a worker
+    isolated = True  # it may hang or crash, so it runs in a worker process
     failure_reward: float | None = 0.0
     needs_answer = True
-    checks_problems = False  # `unreadable` is worth calling
+    checks_problems = False  # it implements `unreadable`
+
+    @classmethod
+    def from_settings(cls, settings: VerifierSettings) -> Self:
+        return cls()
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         raise NotImplementedError
 
+    def read_gold(self, attempt: Attempt) -> Any:
+        """Return the gold answer in the form that `grade` expects, or None if there is none."""
+        return as_text(attempt.answer) or None
+
     def unreadable(self, attempt: Attempt) -> bool:
-        """Whether no completion could ever be right for the attempt's problem."""
+        """Return whether the problem is malformed, so that no completion could be correct."""
         return False
 
     def warm_up(self) -> None:
-        """Slow imports and the like, which should not count against a completion's deadline."""
+        """Do slow set-up, such as imports, which should not count against a completion's timeout."""

@@ -1,54 +1,51 @@
-"""A verdict for every attempt, in order, whatever the grader does."""
+"""The one way to grade. The rollout collector, `fgrpo score` and the plug-ins all call `Verifier.submit`."""
 
-import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Self
+from typing import Any, Self
 
 from fgrpo.errors import InputError, suggestion
-from fgrpo.usercode import in_file, load_function
-from fgrpo.verifiers.choice import ChoiceGrader
+from fgrpo.runtime.cores import available_cores
+from fgrpo.runtime.user_code import is_function_spec, load_function
+from fgrpo.verifiers.correctness import CorrectnessRule
 from fgrpo.verifiers.custom import CustomGrader, RewardFunction
-from fgrpo.verifiers.gym import GymGrader
-from fgrpo.verifiers.ifeval.grader import IFEvalGrader
-from fgrpo.verifiers.math.grader import MathGrader
-from fgrpo.verifiers.maze import MazeGrader
-from fgrpo.verifiers.pool import GraderFailure, InProcess, Workers
 from fgrpo.verifiers.settings import VerifierSettings
-from fgrpo.verifiers.synlogic import SynLogicGrader
 from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
+from fgrpo.verifiers.workers import GraderFailure, InProcess, InWorkers
 
-_BUILT_IN: dict[str, Callable[[VerifierSettings], Grader]] = {
-    "math": lambda settings: MathGrader(settings.tolerance),
-    "choice": lambda _: ChoiceGrader(),
-    "ifeval": lambda _: IFEvalGrader(),
-    "maze": lambda _: MazeGrader(),
-    "reasoning-gym": lambda _: GymGrader(),
-    "synlogic": lambda settings: SynLogicGrader(settings.synlogic_path),
-}
-
-_MOST_FAILURES = 128  # in a row
-
-Pending = Callable[[], list[Verdict]]
+PendingVerdicts = Callable[[], list[Verdict]]  # waits for the verdicts and returns them
+_MAX_DEFAULT_WORKERS = 8
 
 
 class Verifier:
-    """Grades by the user's verifier if there is one, and otherwise by each problem's own.
+    """Gives every attempt a verdict with `correct` set, even if its grader raises, hangs or crashes.
 
-    A function passed as an object runs in this process: it may close over things that cannot be copied.
+    The verifier that the user chose grades every problem. Without one, each problem names its own.
+    Several threads may share an instance.
+
+    Args:
+        settings: The verifier's section of the settings.
+        graders: The built-in graders by name.
+        function: The user's verifier as an object. It runs in this process, since it may not be picklable.
     """
 
-    def __init__(self, settings: VerifierSettings, function: RewardFunction | None = None) -> None:
-        # The room's own settings, because a subclass would bring its imports into each worker.
-        self._settings = VerifierSettings(**settings.model_dump(include=set(VerifierSettings.model_fields)))
+    def __init__(
+        self,
+        settings: VerifierSettings,
+        graders: Mapping[str, type[Grader]],
+        function: RewardFunction | None = None,
+    ) -> None:
+        self._settings, self._graders = settings, graders
         self._chosen = function or settings.verifier
-        self.has_worked = False
-        self._failed_in_a_row = 0
-        self._rewards_seen: set[float] = set()
-        self._running: dict[str | None, tuple[Grader, Workers | InProcess]] = {}
+        self._is_correct = CorrectnessRule(
+            settings.success_threshold, "Set success_threshold, or return {'reward': ..., 'correct': ...}."
+        )
+        self._running: dict[str | None, tuple[Grader, InWorkers | InProcess]] = {}
+        self._lock = threading.Lock()
         if self._chosen:
-            self._grader(None)  # a bad one is refused at once
+            self._grader(None)  # refuses an invalid verifier before any other work starts
 
     def __enter__(self) -> Self:
         return self
@@ -60,61 +57,48 @@ class Verifier:
         for _grader, runner in self._running.values():
             runner.close()
 
-    def grade(self, groups: Sequence[Sequence[Attempt]]) -> list[list[Verdict]]:
-        """Each group holds attempts at one problem."""
-        return self.collect([self.start(group) for group in groups])
-
-    def start(self, group: Sequence[Attempt]) -> list[Pending]:
-        """Hand a group to the workers, without waiting for them."""
+    def submit(self, group: Sequence[Attempt]) -> PendingVerdicts:
+        """Start grading the attempts at one problem, without waiting for the verdicts."""
         if not group:
-            return []
+            return list
         grader, _ = self._grader(group[0].verifier)
-        if grader.whole_groups:
-            return [self._start(group)]
-        if not grader.deterministic:
-            return [self._start([one]) for one in group]
-        alike = {(one.completion, one.finished): one for one in group}
-        started = {key: cache(self._start([one])) for key, one in alike.items()}
-        return [started[one.completion, one.finished] for one in group]
+        group = [replace(attempt, answer=grader.read_gold(attempt)) for attempt in group]
+        calls: list[PendingVerdicts]
+        if grader.needs_answer and group[0].answer is None:
+            calls = [lambda: [Verdict(None)] * len(group)]
+        elif grader.whole_groups:
+            calls = [self._call(group)]
+        elif grader.deterministic:
+            distinct = {(attempt.completion, attempt.finished): attempt for attempt in group}
+            started = {key: cache(self._call([attempt])) for key, attempt in distinct.items()}
+            calls = [started[attempt.completion, attempt.finished] for attempt in group]
+        else:
+            calls = [self._call([attempt]) for attempt in group]
+        return lambda: [self._with_correct(verdict) for wait in calls for verdict in wait()]
 
-    def collect(self, started: Sequence[Sequence[Pending]]) -> list[list[Verdict]]:
-        return [[self._settled(verdict) for wait in group for verdict in wait()] for group in started]
+    def grade(self, groups: Sequence[Sequence[Attempt]]) -> list[list[Verdict]]:
+        """Submit every group, and wait for the verdicts."""
+        return [wait() for wait in [self.submit(group) for group in groups]]
 
-    def grade_or_stop(self, groups: Sequence[Sequence[Attempt]]) -> list[list[Verdict]]:
-        """For stored verdicts: a user's verifier that does not work must not fill a file with zeros."""
-        graded = self.grade(groups)
-        verdicts = [verdict for group in graded for verdict in group]
-        for verdict in verdicts:
-            failed = verdict.failure is not None and verdict.reward is None
-            self.has_worked |= not failed
-            self._failed_in_a_row = self._failed_in_a_row + 1 if failed else 0
-        if verdicts and not self.has_worked:
-            raise InputError(f"The verifier failed on every sample: {verdicts[0].failure}")
-        # One odd problem may fail in all its samples, however many they are.
-        if verdicts and self._failed_in_a_row >= max([_MOST_FAILURES, *(3 * len(group) for group in groups)]):
-            raise InputError(
-                f"The verifier failed on {self._failed_in_a_row} samples in a row: {verdicts[-1].failure}"
-            )
-        return graded
+    def needs_answer(self, problem_verifier: str | None) -> bool:
+        """Return whether a problem that names this verifier can be graded only with a gold answer."""
+        return self._grader(problem_verifier)[0].needs_answer
 
-    def lacks_answer(self, own: str | None, answer: str | None) -> bool:
-        """Whether a problem, whose own verifier is `own`, cannot be graded for want of a gold answer."""
-        return answer is None and self._grader(own)[0].needs_answer
-
-    def unusable(self, blanks: Sequence[Attempt]) -> list[bool]:
-        """For an attempt at each problem, whether no completion could be right. Starts the workers too."""
-        checks: dict[tuple[str | None, str | None], Callable[[], bool]] = {}
+    def ungradable(self, blanks: Sequence[Attempt]) -> list[bool]:
+        """Given an empty attempt at each problem, return whether no completion of it could be correct."""
+        checks: dict[tuple[str | None, Any], Callable[[], bool]] = {}
 
         def start(blank: Attempt) -> Callable[[], bool]:
             if not (self._chosen or blank.verifier):
                 return lambda: True
             grader, runner = self._grader(blank.verifier)
-            if not grader.checks_problems or (grader.needs_answer and (blank.answer or "0").isdecimal()):
-                return lambda: grader.needs_answer and blank.answer is None
-            # Where the gold answer is all that matters, each is read once.
-            key = blank.verifier, blank.answer
+            gold = grader.read_gold(blank)
+            if not grader.checks_problems or (grader.needs_answer and (gold or "0").isdecimal()):
+                return lambda: grader.needs_answer and gold is None
+            # If only the gold answer matters, each distinct one is checked once.
+            key, timeout = (blank.verifier, gold), self._settings.verifier_timeout
             if key not in checks or not grader.needs_answer:
-                checks[key] = runner.submit("unreadable", blank, self._settings.verifier_timeout)
+                checks[key] = runner.submit("unreadable", replace(blank, answer=gold), timeout)
             return checks[key]
 
         def outcome(check: Callable[[], bool]) -> bool:
@@ -125,22 +109,7 @@ class Verifier:
 
         return [outcome(check) for check in [start(blank) for blank in blanks]]
 
-    def _grader(self, own: str | None) -> tuple[Grader, Workers | InProcess]:
-        key = None if self._chosen else own
-        if key not in self._running:
-            rule, count = self._chosen or own or "math", self._settings.verifier_workers
-            grader = _build(rule, self._settings)
-            if count == 0 or callable(rule) or not grader.isolated:
-                self._running[key] = grader, InProcess(grader)
-            else:
-                build = partial(_build, rule, self._settings)
-                self._running[key] = (
-                    grader,
-                    Workers(build, count or min(8, os.cpu_count() or 1), self._settings.verifier_memory),
-                )
-        return self._running[key]
-
-    def _start(self, attempts: Sequence[Attempt]) -> Pending:
+    def _call(self, attempts: Sequence[Attempt]) -> PendingVerdicts:
         grader, runner = self._grader(attempts[0].verifier)
         result = runner.submit("grade", attempts, self._settings.verifier_timeout * len(attempts))
 
@@ -150,37 +119,45 @@ class Verifier:
             except GraderFailure as failure:
                 if len(attempts) == 1:
                     return [Verdict(grader.failure_reward, False, str(failure))]
-            # One bad completion must not cost the others their verdicts.
-            return [verdict for alone in [self._start([one]) for one in attempts] for verdict in alone()]
+            # Each is graded again alone, so that one bad completion does not cost the others their verdicts.
+            return [verdict for alone in [self._call([one]) for one in attempts] for verdict in alone()]
 
         return wait
 
-    def _settled(self, verdict: Verdict) -> Verdict:
+    def _with_correct(self, verdict: Verdict) -> Verdict:
         if verdict.correct is not None:
             return verdict
-        if verdict.reward is None:
-            return replace(verdict, correct=False)
-        if self._settings.success_threshold is not None:
-            return replace(verdict, correct=verdict.reward >= self._settings.success_threshold)
-        seen = self._rewards_seen
-        seen.add(verdict.reward)
-        if not (seen <= {0, 1} or seen <= {-1, 1}):
+        with self._lock:
+            correct = verdict.reward is not None and self._is_correct([verdict.reward])[0]
+        return replace(verdict, correct=correct)
+
+    def _grader(self, problem_verifier: str | None) -> tuple[Grader, InWorkers | InProcess]:
+        key = None if self._chosen else problem_verifier
+        with self._lock:
+            if key not in self._running:
+                self._running[key] = self._start(self._chosen or problem_verifier or "math")
+            return self._running[key]
+
+    def _start(self, rule: str | RewardFunction) -> tuple[Grader, InWorkers | InProcess]:
+        settings = self._settings.section(VerifierSettings)  # a subclass would bring its imports to workers
+        if callable(rule):
+            grader = CustomGrader(rule, settings.extract_gold)
+            return grader, InProcess(grader)
+        if is_function_spec(rule):
+            build = partial(_load_custom, rule, settings.extract_gold)
+        elif rule in self._graders:
+            build = partial(self._graders[rule].from_settings, settings)
+        else:
             raise InputError(
-                f"The verifier returned the rewards {sorted(seen)}, and only 0/1 or -1/+1 say by themselves "
-                "which rollouts are correct. Set success_threshold, "
-                "or return {'reward': ..., 'correct': ...}."
+                f"The verifier must be one of {', '.join(self._graders)} or FILE.py:FUNCTION, not "
+                f"{rule!r}.{suggestion(rule, self._graders)}"
             )
-        return replace(verdict, correct=verdict.reward == 1)
+        built = build()
+        if settings.verifier_workers == 0 or not built.isolated:
+            return built, InProcess(built)
+        count = settings.verifier_workers or min(_MAX_DEFAULT_WORKERS, available_cores())
+        return built, InWorkers(build, count, settings.verifier_memory)
 
 
-def _build(rule: str | RewardFunction, settings: VerifierSettings) -> Grader:
-    if callable(rule):
-        return CustomGrader(rule)
-    if rule in _BUILT_IN:
-        return _BUILT_IN[rule](settings)
-    if not in_file(rule):
-        raise InputError(
-            f"The verifier is {', '.join(_BUILT_IN)} or FILE.py:FUNCTION, not "
-            f"{rule!r}.{suggestion(rule, _BUILT_IN)}"
-        )
-    return CustomGrader(load_function(rule, "verifier"))
+def _load_custom(spec: str, extract_gold: bool) -> Grader:
+    return CustomGrader(load_function(spec, "verifier"), extract_gold)

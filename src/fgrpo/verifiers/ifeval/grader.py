@@ -11,7 +11,7 @@ from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
 
 
 class IFEvalGrader(Grader):
-    """Correct is prompt-level strict: the response, as it is, follows every instruction."""
+    """`correct` is prompt-level strict accuracy: the unmodified response follows every instruction."""
 
     needs_answer = False
     checks_problems = True
@@ -46,7 +46,7 @@ def _checks(attempt: Attempt) -> list[Callable[[str], bool]]:
     checks: list[Callable[[str], bool]] = []
     for name, given in zip(names, arguments, strict=True):
         check = INSTRUCTIONS[name]
-        # The hub's copy gives each instruction every argument, with null for the others'.
+        # The hub's copy gives each instruction every argument, with null for those it does not use.
         wanted = {key: given[key] for key in list(inspect.signature(check).parameters)[1:]}
         if None in wanted.values():
             raise ValueError(f"{name} lacks an argument")
@@ -59,7 +59,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _lenient_readings(reply: str) -> list[str]:
-    """Without an opening line, a closing line, markdown's asterisks, or any mix of these."""
+    """Return the reply's variants for loose accuracy: without its first line, last line or asterisks."""
     lines = reply.split("\n")
     trimmed = [reply, *("\n".join(kept).strip() for kept in (lines[1:], lines[:-1], lines[1:-1]))]
     readings = dict.fromkeys([*trimmed, *(text.replace("*", "") for text in trimmed)])

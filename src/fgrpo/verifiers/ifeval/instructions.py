@@ -16,7 +16,7 @@ def _occurrences(text: str, word: str) -> int:
 
 
 def _pieces(text: str, divider: str) -> list[str] | None:
-    """The stripped parts between dividers; None if one in the middle is empty."""
+    """Return the stripped parts between dividers, or None if one in the middle is empty."""
     parts = [part.strip() for part in text.split(divider)]
     return [part for part in parts if part] if all(parts[1:-1]) else None
 

@@ -1,4 +1,4 @@
-"""Sentences, words and languages, by fixed rules and with nothing to download."""
+"""Count sentences and words and detect languages, deterministically and without downloads."""
 
 import re
 from functools import cache
@@ -26,7 +26,7 @@ def count_capital_words(text: str) -> int:
 
 
 def in_language(text: str, language: str) -> bool:
-    """Text with no letters to judge by passes, as in the benchmark's own checker."""
+    """Text without any letters passes, as in the benchmark's own checker."""
     from langdetect import LangDetectException
 
     detector = _detectors().create()

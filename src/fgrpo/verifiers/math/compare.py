@@ -1,4 +1,4 @@
-"""Whether two answers say the same. Values are compared exactly, and relations and sets by math-verify."""
+"""Decide if two answers are equal. Values are compared exactly, and relations and sets by math-verify."""
 
 import re
 from dataclasses import replace
@@ -34,7 +34,7 @@ def equivalent(gold: str, given: str, tolerance: Tolerance) -> bool:
 
 @lru_cache(maxsize=1024)
 def canonical(given: str) -> str:
-    """One spelling for an answer's usual forms, so that 0.5 and 1/2 vote together."""
+    """Normalize an answer, so that 0.5 and 1/2 count as the same in a majority vote."""
 
     def spell(answer: Answer) -> str:
         if isinstance(answer, Named):
@@ -51,7 +51,7 @@ def canonical(given: str) -> str:
     try:
         found = read(given)
         return (spell(found) if found else given)[:200]
-    except Exception:  # sympy refuses odd expressions in many ways; the verdict must stand
+    except Exception:  # sympy raises many kinds of error, and none may change the verdict
         return given[:200]
 
 
@@ -79,7 +79,7 @@ def _same(gold: Answer, given: Answer, tolerance: Tolerance) -> bool:
 
 
 def _last_side(answer: Answer) -> Answer | None:
-    """`a + b = 5 + 4 = 9` comes to 9."""
+    """Return the last side of an equation, such as the 9 of `a + b = 5 + 4 = 9`."""
     equation = (
         _is_relation(answer)
         and "=" in answer.text
@@ -117,14 +117,14 @@ def _same_items(gold: Several, given: Several, tolerance: Tolerance) -> bool:
 
 
 def _has_unknowns(answer: Several) -> bool:
-    """Several named quantities. `x_1` and `x_2` are only roots of one."""
+    """Return whether the answer names several variables. `x_1` and `x_2` count as roots of one."""
     return len({item.name.partition("_")[0] for item in answer.items if isinstance(item, Named)}) > 1
 
 
 def _same_value(gold: Value, given: Value, tolerance: Tolerance) -> bool:
     a, b = gold.expression, given.expression
     if a is None or b is None:
-        # The qualifier (a base, or p.m.) may be left unsaid, but not contradicted.
+        # The qualifier (a base, or p.m.) may be omitted, but not contradicted.
         (digits, kind), (other_digits, other_kind) = (numeral(v.text) or (v.text, "") for v in (gold, given))
         return digits.casefold() == other_digits.casefold() and (
             kind == other_kind or not (kind and other_kind)
@@ -161,7 +161,7 @@ def _same_expression(gold: Any, given: Any, tolerance: Tolerance) -> bool:
 
 
 def _constants(expression: Any) -> Any:
-    """The parser leaves `i` a symbol, and at times `e`."""
+    """Replace the symbols `i` and `e` with the constants, which the parser does not always do."""
     known = {"i": sympy.I, "e": sympy.E}
     return expression.xreplace(
         {s: known.get(s.name) or sympy.Symbol(s.name) for s in expression.free_symbols}
@@ -173,7 +173,7 @@ def _is_relation(answer: Answer) -> bool:
 
 
 def _same_statement(gold: Answer, given: Answer) -> bool:
-    """Equations and inequalities, against each other or against an interval."""
+    """Compare equations and inequalities with each other, or with an interval."""
     if any(isinstance(answer, Value) and not _is_relation(answer) for answer in (gold, given)):
         return False
     # `x \in [0, 1]` stands for the interval.

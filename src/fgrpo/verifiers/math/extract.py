@@ -1,8 +1,8 @@
-"""The one answer that a completion commits to. The gold plays no part, so hedging cannot pay."""
+"""Extract one final answer from a completion. The gold is not used, so hedging earns no reward."""
 
 import re
 
-from fgrpo.latex import last_box
+from fgrpo.verifiers.latex import last_box
 from fgrpo.verifiers.reply import after_thinking, last_tagged
 
 _WINDOW = 2000  # characters searched for an unboxed answer, which bounds the regexes' work
@@ -28,7 +28,7 @@ _UNIT_POWER = re.compile(r"(?<=\d )((?:[ckm]?m|ft|in|units?)(?:/s)?)\^\{?[23]\}?
 
 
 def final_answer(completion: str, finished: bool = True, thinking: bool = False) -> str | None:
-    """In order: the last box, an <answer> tag, what follows "answer is", the last number."""
+    """Return the first found of: the last box, an <answer> tag, what follows "answer is", the last number."""
     text = after_thinking(completion, thinking)
     if (box := last_box(text)) is not None:
         return box or None
@@ -54,7 +54,7 @@ def final_answer(completion: str, finished: bool = True, thinking: bool = False)
 
 
 def _stated(sentence: str) -> str | None:
-    """The formula or option letter that a sentence opens with."""
+    """Return the formula or option letter that a sentence starts with."""
     if choice := _CHOICE.match(sentence):
         return choice[1]
     formula = _FORMULA.match(sentence)
@@ -62,8 +62,8 @@ def _stated(sentence: str) -> str | None:
     if formula and end < formula.end() and not formula[0][-2].isspace():
         return formula[0]  # letters that multiply, as in $ab + c$
     if _OPERATION.match(sentence, end):
-        return None  # "17 times 6, which is..." has yet to say it
-    lead = re.sub(r" \([^)\]]*$", "", sentence[:end]).rstrip(" ,;:(*/")  # without an aside that has begun
+        return None  # "17 times 6, which is..." does not start with the result
+    lead = re.sub(r" \([^)\]]*$", "", sentence[:end]).rstrip(" ,;:(*/")  # drops an unclosed parenthesis
     return lead if end == len(sentence) or re.search(r"[\d\\$]", lead) else None
 
 
@@ -73,7 +73,7 @@ def _prose_start(text: str) -> int:
 
 
 def _last_number(text: str) -> str | None:
-    """The last number, or the formula that it is part of: the 3 in 6\\sqrt{3} is no answer."""
+    """Return the last number, or the formula that contains it, such as 6\\sqrt{3} instead of 3."""
     text = _UNIT_POWER.sub(r"\1", text)
     numbers = list(_NUMBER.finditer(text))
     if not numbers or _DENIAL.search(text, 0, numbers[-1].start()):

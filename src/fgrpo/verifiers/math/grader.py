@@ -1,19 +1,29 @@
 import logging
 from collections.abc import Sequence
+from typing import Self
 
-from fgrpo.verifiers.inert import only_arithmetic
+from fgrpo.verifiers.eval_guard import only_arithmetic
+from fgrpo.verifiers.gold import extract_gold
 from fgrpo.verifiers.math.extract import final_answer
 from fgrpo.verifiers.math.restating import restates
+from fgrpo.verifiers.settings import VerifierSettings
 from fgrpo.verifiers.verdict import Attempt, Grader, Verdict
 
 
 class MathGrader(Grader):
-    """Its methods import sympy themselves, so that only the workers pay for it."""
+    """The methods import sympy when they run, so that only the worker processes load it."""
 
     checks_problems = True
 
     def __init__(self, tolerance: float | None = None) -> None:
         self._tolerance = tolerance
+
+    @classmethod
+    def from_settings(cls, settings: VerifierSettings) -> Self:
+        return cls(settings.tolerance)
+
+    def read_gold(self, attempt: Attempt) -> str | None:
+        return extract_gold(attempt.answer) or None
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         with only_arithmetic():  # sympy evaluates any string that reaches one of its functions
@@ -42,6 +52,6 @@ class MathGrader(Grader):
             return read(attempt.answer or "") is None
 
     def warm_up(self) -> None:
-        # math-verify warns that its signal-based timeout is off. The pool's deadline replaces it.
+        # math-verify warns that its signal-based timeout is off. The worker pool's timeout replaces it.
         logging.getLogger("math_verify").setLevel(logging.ERROR)
         self.grade([Attempt(r"\boxed{\frac{x}{\sqrt{2}}}", r"\frac{\sqrt{2} x}{2}")])

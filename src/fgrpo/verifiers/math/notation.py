@@ -58,7 +58,7 @@ _REWRITES = [
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALE = re.compile(rf"(?<=[\d}}])\s*(\\text\{{)?\s*({'|'.join(_SCALES)})\b")
 _POWER = r"(?:\^(?:\d|\{-?\d\}))?"
-# Text with a digit or a word such as "not" says something about the value, so it is no unit.
+# Text with a digit or a word such as "not" says something about the value, so it is not a unit.
 _UNIT = re.compile(
     rf"(?<=[\w)}}\] ])(?:\s*(?:/|\\cdot|\\mu)?\s*"
     rf"\\text\{{(?![^{{}}]*\b(?:not|if|than|least|most)\b)(?:[A-Za-z./() ]|\^-?\d)*\}}{_POWER})+$"
@@ -90,19 +90,18 @@ def without_units(text: str) -> str:
 
 
 def without_short_unit(text: str) -> str:
-    """For use against a gold that is a plain number: elsewhere, the m of `6 m` may be a variable."""
+    """Strip a short unit. Use it only if the gold is a number, since the m of `6 m` may be a variable."""
     return _SHORT_UNIT.sub("", text)
 
 
 def option_and_value(text: str) -> tuple[str, str] | None:
-    """Both parts of `(B) 18`."""
+    """Split an answer such as `(B) 18` into its letter and its value."""
     found = _OPTION.fullmatch(tidy(text))
     return (found[1], found[2]) if found else None
 
 
 def numeral(text: str) -> tuple[str, str] | None:
-    """A clock time or a number in a base, and its qualifier. A parser would divide one and misread "
-    "the other."""
+    """Split a clock time or a number in a base into digits and qualifier. The parser would misread both."""
     found = _CLOCK.fullmatch(text) or _BASE.fullmatch(text)
     return (found[1], (found[2] or "").lower()) if found else None
 
@@ -113,7 +112,7 @@ def for_parser(text: str) -> str:
     text = _MIXED.sub(r"(\1+\2)", text)
     text = _REPEATING.sub(_repeating_as_sum, text)
     text = re.sub(r"\d*\.\d+|\d+\.", lambda decimal: _as_fraction(Fraction(decimal[0])), text)
-    text = re.sub(r"(?<![A-Za-z\\])E(?=_)", r"\\Xi", text)  # it takes any E for Euler's number
+    text = re.sub(r"(?<![A-Za-z\\])E(?=_)", r"\\Xi", text)  # the parser reads any E as Euler's number
     return text.replace(r"\odot", "o")
 
 

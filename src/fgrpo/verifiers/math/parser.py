@@ -1,4 +1,4 @@
-"""One value from LaTeX to sympy, by math-verify's parser."""
+"""Convert one LaTeX value to sympy with math-verify's parser."""
 
 import re
 from fractions import Fraction

@@ -1,4 +1,4 @@
-"""An answer that only repeats the question: `17 * 6` equals 102, and RL learns to say just that."""
+"""Detect an answer that only repeats the question. `17 * 6` equals 102, and RL would learn to exploit it."""
 
 import math
 import re
@@ -13,18 +13,18 @@ _DECIMAL = re.compile(r"[-+]?[\d,.]+\s*(?:[eE][-+]?\d+|\\(?:times|cdot)\s*10\^\{
 
 
 def restates(given: str, gold: str, prompt: str) -> bool:
-    """Whether the gold is a worked-out number, and the answer is arithmetic on the problem's own numbers."""
+    """Return whether the gold is a plain number and the answer is arithmetic on the problem's numbers."""
     given, gold = (without_units(tidy(text).rpartition("=")[2].strip()) for text in (given, gold))
     if _worked_out(given) or not _worked_out(gold):
         return False
     if fraction := _FRACTION.fullmatch(given):
-        # Any two small numbers are apt to occur in a problem, so it must ask for this very division.
+        # Any two small numbers are likely to occur in a problem, so it must ask for this very division.
         top, bottom = (part for part in fraction.groups() if part)
         return re.search(rf"(?<![\d.]){top}\s*(?:{_DIVIDED})\s*{bottom}(?!\d)", prompt) is not None
     operands = _numbers(given)
     if not operands or operands == _numbers(gold):
         return False
-    # Adding 0 or multiplying by 1 is no work either.
+    # Adding 0 or multiplying by 1 still counts as repeating the question.
     others = Counter({number: count for number, count in operands.items() if number not in ("0", "1")})
     return (others if others.total() > 1 else operands) <= _numbers(prompt)
 

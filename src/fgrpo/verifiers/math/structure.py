@@ -127,7 +127,7 @@ def _signed(text: str, upper: str, lower: str) -> str:
 
 
 def _depths(text: str) -> list[int]:
-    """How deep in brackets each character is. Any bracket closes any other, as in [0, 1)."""
+    """Return each character's bracket depth. Any bracket closes any other, as in [0, 1)."""
     depths, depth = [], 0
     steps = {m.start(): 1 if m[0] in ("(", "[", "{", r"\begin") else -1 for m in _NESTING.finditer(text)}
     for index in range(len(text)):

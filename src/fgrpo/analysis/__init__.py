@@ -1,0 +1,1 @@
+"""pass@k, intervals and the paper's theory. Arrays go in and arrays come out."""

@@ -1,0 +1,116 @@
+"""Intervals and tests for pass@k.
+
+A benchmark is a matrix `[problems, k]`, and a suite is a list of them, equally weighted.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import betaincinv, stdtrit
+
+from fgrpo.analysis.passk import pass_curves
+
+TAILS = (0.025, 0.975)
+BOOTSTRAPS = 4_000
+SUBSAMPLES = 50_000  # as in the paper
+_UNSEEN = 0.5  # the weight of each pseudo-problem that is added as a prior
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Arrays with a value for each k."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    p_value: np.ndarray | None = None
+
+
+def mean_interval(suite: Sequence[np.ndarray]) -> Estimate:
+    """The mean over problems, with a 95% interval for the population that they were drawn from.
+
+    This is the Bayesian bootstrap with half a never-solved and half an always-solved problem added,
+    approximated by a beta distribution. On 0/1 scores it is Jeffreys' interval, which holds near 0 and 1.
+    """
+    means, variances = [], []
+    unseen = _UNSEEN / len(suite)  # divided, so that a suite gets the prior once and not once per benchmark
+    for curves in suite:
+        weight = len(curves) + 2 * unseen
+        mean = (curves.sum(0) + unseen) / weight
+        means.append(mean)
+        variances.append(((np.square(curves).sum(0) + unseen) / weight - mean**2) / (weight + 1))
+    mean, variance = np.mean(means, 0), np.mean(variances, 0) / len(suite)
+    size = mean * (1 - mean) / variance - 1
+    low, high = (betaincinv(mean * size, (1 - mean) * size, tail) for tail in TAILS)
+    value = np.mean([curves.mean(0) for curves in suite], 0)
+    return Estimate(value, np.minimum(low, value), np.maximum(high, value))
+
+
+def paired_bootstrap(differences: Sequence[np.ndarray], draws: int = BOOTSTRAPS) -> Estimate:
+    """A Bayesian bootstrap over problems, of each problem's difference between two models.
+
+    Half a problem is added at plus and at minus the largest difference, for cases that a small set may miss.
+    Without that, three lost problems and none gained would look certain.
+    """
+    rng = np.random.default_rng(0)
+    means = []
+    for values in differences:
+        extreme = np.abs(values).max(0)
+        extreme = np.where(extreme > 0, extreme, 1)
+        rows = np.vstack([values, extreme, -extreme])
+        prior = np.r_[np.ones(len(values)), [_UNSEEN / len(differences)] * 2]
+        means.append(np.vstack([rng.dirichlet(prior, 500) @ rows for _ in range(draws // 500)]))
+    return _from_draws(np.mean([values.mean(0) for values in differences], 0), np.mean(means, 0))
+
+
+def subsampled(
+    suite: Sequence[tuple[np.ndarray, np.ndarray]], size: int, ks: Sequence[int], seed: int
+) -> np.ndarray:
+    """pass@k of `size` samples drawn from each problem's n, many times: `[SUBSAMPLES, ks]`.
+
+    `suite` holds each benchmark's sample counts and success counts.
+    """
+    rng = np.random.default_rng(seed)
+    table = pass_curves(np.full(size + 1, size), np.arange(size + 1), max(ks))[:, np.array(ks) - 1]
+    total = np.zeros((SUBSAMPLES, len(ks)))
+    for samples, successes in suite:
+        for n, c in zip(samples, successes, strict=True):
+            if c:
+                total += table[rng.hypergeometric(c, n - c, size, SUBSAMPLES)] / (len(samples) * len(suite))
+    return total
+
+
+def subsampling_test(base: np.ndarray, other: np.ndarray) -> Estimate:
+    """The paper's test, on two results of `subsampled`."""
+    return _from_draws((other - base).mean(0), other - base)
+
+
+def clustered_mean(clusters: Sequence[Sequence[float]]) -> tuple[float, list[float] | None]:
+    """The mean of all values, with a 95% interval from a bootstrap over clusters, unless they are too few."""
+    sums, sizes = np.array([(sum(values), len(values)) for values in clusters]).T
+    mean = float(sums.sum() / sizes.sum())
+    if len(clusters) < 5:
+        return mean, None
+    weights = np.random.default_rng(0).dirichlet(np.ones(len(clusters)), BOOTSTRAPS)
+    return mean, np.quantile(weights @ sums / (weights @ sizes), TAILS).tolist()
+
+
+def mean_over_seeds(values: Sequence[float]) -> tuple[float, float | None]:
+    """The mean, and half the width of Student's 95% interval, which one seed cannot give."""
+    count = len(values)
+    half_width = stdtrit(count - 1, TAILS[1]) * np.std(values, ddof=1) / count**0.5 if count > 1 else None
+    return float(np.mean(values)), None if half_width is None else float(half_width)
+
+
+def crossover(difference: np.ndarray) -> int | None:
+    """Return the k from which a model stays below its base, given their difference at k = 1, 2, 3..."""
+    level_or_above = np.flatnonzero(difference > -1e-12)
+    start = level_or_above[-1] + 1 if len(level_or_above) else 0
+    return int(start) + 1 if start < len(difference) else None
+
+
+def _from_draws(value: np.ndarray, draws: np.ndarray) -> Estimate:
+    low, high = np.quantile(draws, TAILS, axis=0)
+    beyond = np.minimum((draws <= 1e-12).sum(0), (draws >= -1e-12).sum(0))
+    return Estimate(value, low, high, np.minimum(1, 2 * (beyond + 1) / (len(draws) + 1)))

@@ -1,0 +1,1 @@
+"""Reading problems and generations from files, datasets and benchmarks."""

@@ -1,0 +1,52 @@
+"""A run's manifest has a short hash of each problem, to detect later changes and overlaps."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fgrpo.data.problem import Problem
+from fgrpo.storage.files import read_rows
+from fgrpo.storage.folders import CONFIG
+
+MANIFEST = "manifest.jsonl"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def entries(part: str, problems: Iterable[Problem]) -> list[dict[str, str]]:
+    """Return a manifest row for each problem. Every column is hashed, because a verifier may read any."""
+    return [
+        {
+            "part": part,
+            "id": p.id,
+            "key": digest(p.key),
+            "content": digest((p.prompt, p.answer, json.dumps(p.row, sort_keys=True, default=str))),
+        }
+        for p in problems
+    ]
+
+
+def trained_on(model: str) -> set[str]:
+    """Return the digests of a model's training prompts, if the model belongs to one of our runs."""
+    folder = Path(model)
+    run = folder.parent if folder.name in ("model", "adapter") else folder
+    rows = read_rows(run / MANIFEST) if (run / CONFIG).exists() else []
+    return {row["key"] for row in rows if row.get("part") == "training"}
+
+
+def difference(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]]) -> str | None:
+    """Describe how two lists of (id, content) pairs differ, or return None if they are equal."""
+    if list(before) == list(after):
+        return None
+    old, new = dict(before), dict(after)
+    kinds = {
+        "changed": [name for name in new if name in old and new[name] != old[name]],
+        "added": [name for name in new if name not in old],
+        "removed": [name for name in old if name not in new],
+    }
+    found = [f"{len(names)} {kind} (first: id {names[0]})" for kind, names in kinds.items() if names]
+    return ", ".join(found) or "their order or repeats differ"

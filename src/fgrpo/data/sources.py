@@ -1,0 +1,78 @@
+"""Read a set of problems from a file, a dataset folder or a hub dataset."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from fgrpo.data.audit import findings
+from fgrpo.data.files import Rows, collect_rows, is_data_file, is_table, read_data_file
+from fgrpo.data.layouts import Columns, detect_layout, known_names
+from fgrpo.data.problem import ProblemSet
+from fgrpo.data.settings import ColumnSettings
+from fgrpo.errors import InputError, describe_error, error_location
+from fgrpo.runtime.hub import advice
+
+NAME_CONFIG_SPLIT = re.compile(r"(?P<name>[^:@]+)(?::(?P<config>[^@]*))?(?:@(?P<split>.+))?")
+
+
+def read_problems(source: str, named: ColumnSettings, row_verifiers: Collection[str] | None) -> ProblemSet:
+    """Read every row of the source. `Layout.read` describes `row_verifiers`."""
+    rows = collect_rows(source, _rows(source, named))
+    columns = Columns([row for _, row in rows])
+    with error_location(source):
+        layout = detect_layout(columns, named)
+        if layout.prompt is None:
+            raise InputError(f"none of {columns} is known to hold a prompt. Name one with --prompt-column.")
+    problems = []
+    for index, (place, row) in enumerate(rows):
+        with error_location(f"{source}, {place}"):
+            problems.append(layout.read(row, index, row_verifiers))
+
+    notes = findings(problems, is_table(source))
+    names: dict[str, dict[str, str]] = {}  # for each id, a new id for each prompt that has it
+    for index, problem in enumerate(problems):
+        known = names.setdefault(problem.id, {})
+        name = known.setdefault(problem.key, f"{problem.id}#{len(known) + 1}" if known else problem.id)
+        if name != problem.id:
+            problems[index] = replace(problem, id=name)
+    if shared := [name for name, known in names.items() if len(known) > 1]:
+        notes.append(f"different problems share an id, so later ones are renamed, as in {shared[0]}#2")
+    return ProblemSet(source, problems, layout.describe(), notes=tuple(notes))
+
+
+def source_name(source: str) -> str:
+    """Return the short name that tables show for a source."""
+    if is_data_file(source):
+        return Path(source.removesuffix(".gz")).stem
+    return source.rstrip("/").rpartition("/")[2]
+
+
+def _rows(source: str, named: ColumnSettings) -> Rows:
+    if (path := Path(source).expanduser()).is_file():
+        return read_data_file(path, named.encoding, known_names(named))
+    dataset = NAME_CONFIG_SPLIT.fullmatch(source)
+    if dataset is None or is_data_file(source):
+        raise InputError(f"There is no file {source!r}.")
+    return _dataset_rows(**dataset.groupdict())
+
+
+def _dataset_rows(name: str, config: str | None, split: str | None) -> Rows:
+    import datasets
+
+    try:
+        if any((Path(name) / marker).exists() for marker in ("state.json", "dataset_dict.json")):
+            dataset = datasets.load_from_disk(name)
+            dataset = dataset[split] if split else dataset
+        else:
+            dataset = datasets.load_dataset(name, config, split=split)
+    except Exception as error:  # the hub client and every format's builder have their own error types
+        raise InputError(
+            f"{name!r} is not a file, and loading it as a dataset (NAME[:CONFIG][@SPLIT]) failed. "
+            f"{advice(error)}\n{describe_error(error)}"
+        ) from None
+    if isinstance(dataset, Mapping):
+        if "train" not in dataset and len(dataset) > 1:
+            raise InputError(f"{name} has the splits {', '.join(dataset)}. Choose one with {name}@SPLIT.")
+        dataset = dataset["train"] if "train" in dataset else next(iter(dataset.values()))
+    return ((f"row {number}", row) for number, row in enumerate(dataset, 1))

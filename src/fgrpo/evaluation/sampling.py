@@ -1,0 +1,76 @@
+"""Set up the sampler that an evaluation's settings describe, and collect with it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+from fgrpo.errors import InputError
+from fgrpo.evaluation.requests import collect_in_waves, collect_missing, missing
+from fgrpo.evaluation.settings import EvalSettings
+from fgrpo.model.conversation import untokenized_prompt
+from fgrpo.model.settings import PromptSettings, RuntimeSettings
+from fgrpo.rollout.collector import Group, GroupRequest, RolloutCollector
+from fgrpo.rollout.settings import DEFAULT_NEW_TOKENS, DecodingSettings, EndpointSettings
+from fgrpo.verifiers.verifier import Verifier
+
+
+def sample_and_grade(
+    settings: EvalSettings, verifier: Verifier, requests: Sequence[GroupRequest]
+) -> Iterator[list[Group]]:
+    """Yield batches of graded groups. The model is not loaded if no sample is missing."""
+    if not any(map(missing, requests)):
+        return iter(())
+    return (_from_endpoint if settings.endpoint else _from_local_model)(settings, verifier, requests)
+
+
+def _from_endpoint(
+    settings: EvalSettings, verifier: Verifier, requests: Sequence[GroupRequest]
+) -> Iterator[list[Group]]:
+    from fgrpo.rollout.endpoint import EndpointSampler
+    from fgrpo.rollout.openai_client import CompletionClient, request_fields
+
+    if settings.chat_template:
+        raise InputError("chat_template cannot be sent to a server. Start the server with that template.")
+    limit = settings.max_new_tokens or DEFAULT_NEW_TOKENS
+    fields = request_fields(
+        settings.section(DecodingSettings), settings.temperature, limit, settings.thinking
+    )
+    client = CompletionClient(
+        settings.section(EndpointSettings), settings.model, fields, settings.chat is not False
+    )
+    with closing(client):
+        sampler = EndpointSampler(client, settings.concurrency, greedy=settings.temperature == 0)
+        render = partial(untokenized_prompt, settings=settings.section(PromptSettings))
+        yield from collect_missing(RolloutCollector(render, sampler, verifier), requests)
+
+
+def _from_local_model(
+    settings: EvalSettings, verifier: Verifier, requests: Sequence[GroupRequest]
+) -> Iterator[list[Group]]:
+    # Imported here, so that sampling from a server never loads torch.
+    from fgrpo.model.capabilities import detect_capabilities
+    from fgrpo.model.loading import load_policy
+    from fgrpo.model.prompts import PromptRenderer
+    from fgrpo.rollout.local import LocalSampler
+
+    policy = load_policy(settings.section(RuntimeSettings), settings.model)
+    render = PromptRenderer(policy.tokenizer, settings.section(PromptSettings))
+    limit, context = settings.max_new_tokens or DEFAULT_NEW_TOKENS, policy.context_length
+    fitting, too_long, longest = [], [], 0
+    for request in requests:
+        prompt = render(request.problem)
+        if context and len(prompt.tokens) + limit > context:
+            error = (
+                f"a prompt of {len(prompt.tokens)} tokens and max_new_tokens exceed a context of {context}"
+            )
+            too_long.append(Group(request.problem, prompt, [], [], missing(request), request.source, error))
+        else:
+            fitting.append(request)
+            longest = max(longest, len(prompt.tokens))
+    detect_capabilities(policy, longest + limit, settings.share_prefix)
+    size = settings.sampling_batch_size
+    sampler = LocalSampler(
+        policy, limit, settings.temperature, size, settings.top_k, settings.top_p, settings.stop
+    )
+    yield too_long
+    yield from collect_in_waves(RolloutCollector(render, sampler, verifier), fitting, size)

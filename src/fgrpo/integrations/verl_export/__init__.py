@@ -1,0 +1,1 @@
+"""`fgrpo export`, which writes a recipe as verl's data and launch script. This package is internal."""

@@ -1,0 +1,1 @@
+"""The language model: loading, prompts, log-probabilities, decoding and fast kernels."""

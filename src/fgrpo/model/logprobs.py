@@ -1,0 +1,133 @@
+"""Compute the log-probabilities of given completions, with or without prefix sharing."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fgrpo.errors import explain_out_of_memory
+from fgrpo.model.head import selective_log_softmax
+from fgrpo.model.packing import Pack, PromptGroup
+from fgrpo.model.policy import Policy
+from fgrpo.model.prefix import Prefix
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """A value for each completion token, in the batch's order."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: list[PromptGroup]
+    rollouts: slice  # which of the whole batch's completions these are
+    tokens: int
+    split: bool  # it holds part of a group that is split over several micro-batches
+
+
+def token_logprobs(
+    policy: Policy,
+    batch: Sequence[PromptGroup],
+    temperature: float = 1.0,
+    entropy: bool = False,
+    prefix: Prefix | None = None,
+) -> TokenLogprobs:
+    """Compute each completion token's log-probability, and optionally its entropy, in one pass."""
+    targets = np.fromiter(chain.from_iterable(c for _, cs in batch for c in cs), np.int64)
+    with policy.autocast():
+        values = selective_log_softmax(policy, *_states(policy, batch, prefix), targets, temperature, entropy)
+    return TokenLogprobs(values[0], values[1] if entropy else None)
+
+
+def micro_batches(policy: Policy, batch: Sequence[PromptGroup], budget: int | None) -> Iterator[MicroBatch]:
+    """Cut a batch into passes of at most `budget` tokens, keeping its order.
+
+    A group that fits one pass is kept whole. A larger one is split over passes of its own, each of which
+    counts its prompt. A rollout over the budget gets a pass to itself.
+    """
+    budget = policy.token_budget(budget)
+    passes: list[tuple[list[PromptGroup], bool]] = []
+    for group in (group for group in batch if group.completions):
+        pieces = _pieces(policy, group, budget)
+        if (
+            len(pieces) == 1
+            and passes
+            and not passes[-1][1]
+            and _cost(policy, passes[-1][0] + pieces) <= budget
+        ):
+            passes[-1][0].append(group)
+        else:
+            passes += [([piece], len(pieces) > 1) for piece in pieces]
+    start = 0
+    for part, split in passes:
+        count = sum(len(completions) for _, completions in part)
+        yield MicroBatch(part, slice(start, start + count), _cost(policy, part), split)
+        start += count
+
+
+def _pieces(policy: Policy, group: PromptGroup, budget: int) -> list[PromptGroup]:
+    if _cost(policy, [group]) <= budget:
+        return [group]
+    prompt, completions = group
+    filled = [[completions[0]]]
+    for completion in completions[1:]:
+        if _cost(policy, [PromptGroup(prompt, [*filled[-1], completion])]) > budget:
+            filled.append([])
+        filled[-1].append(completion)
+    # Small matrix products are slow, so equal pieces are faster than full ones plus a small remainder.
+    cuts = np.array_split(np.arange(len(completions)), len(filled))
+    even = [PromptGroup(prompt, [completions[index] for index in cut]) for cut in cuts]
+    fits = all(_cost(policy, [piece]) <= budget for piece in even)
+    return even if fits else [PromptGroup(prompt, piece) for piece in filled]
+
+
+def _cost(policy: Policy, batch: Sequence[PromptGroup]) -> int:
+    if policy.shares_prefix:
+        return sum(len(prompt) + sum(map(len, completions)) for prompt, completions in batch)
+    longest = max(len(prompt) + max(map(len, completions)) for prompt, completions in batch)
+    return longest * sum(len(completions) for _, completions in batch)
+
+
+def _states(policy: Policy, batch: Sequence[PromptGroup], prefix: Prefix | None) -> tuple[Tensor, np.ndarray]:
+    """Return hidden states (logits, without a separate head), and the row that predicts each token."""
+    if policy.shares_prefix:
+        pack = Pack(batch, policy.device)
+        states = prefix.states(pack) if prefix else policy.hidden_states(pack.tokens, pack.positions, pack)
+        return states, pack.predictors
+
+    rows = [(len(prompt), [*prompt, *c[:-1]]) for prompt, completions in batch for c in completions]
+    states = plain_forward(policy, [row for _, row in rows], logits=not policy.separate_head)
+    width = states.shape[1]
+    places = np.concatenate([i * width + np.arange(n - 1, len(row)) for i, (n, row) in enumerate(rows)])
+    return states.flatten(0, 1), places
+
+
+def plain_forward(policy: Policy, rows: Sequence[Sequence[int]], logits: bool) -> Tensor:
+    """Run the unmodified model on padded rows: `[rows, length, vocabulary or width]`."""
+    # Padding on the right needs no mask, since no real token looks ahead, and leaves positions alone.
+    tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(policy.device)
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
+    return policy.model(**inputs).logits if logits else policy.model.base_model(**inputs).last_hidden_state
+
+
+@torch.no_grad()
+@explain_out_of_memory("scoring", "Lower micro_batch_tokens.")
+def sequence_logprobs(
+    policy: Policy, batch: Sequence[PromptGroup], budget: int | None, temperature: float = 1.0
+) -> np.ndarray:
+    """Return the log-probability of each whole completion."""
+    parts = [
+        token_logprobs(policy, part.batch, temperature).logprobs
+        for part in micro_batches(policy, batch, budget)
+    ]
+    if not parts:
+        return np.empty(0)
+    lengths = np.array([len(completion) for _, completions in batch for completion in completions])
+    return np.add.reduceat(torch.cat(parts).double().cpu().numpy(), lengths.cumsum() - lengths)

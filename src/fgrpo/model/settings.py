@@ -1,0 +1,59 @@
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from fgrpo.config import Settings
+
+PLACEHOLDER = "{prompt}"
+
+
+class RuntimeSettings(Settings):
+    """Hardware"""
+
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """auto, cpu, cuda or cuda:N."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The compute precision; auto is bfloat16 on a GPU that supports it. Trained weights stay float32."""
+    share_prefix: bool = True
+    """Compute each prompt once per group, where the architecture allows it."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """Tokens per forward pass, which affects memory use but not results. The default depends on the model."""
+    trust_remote_code: bool = False
+    """Run the model repository's own Python code."""
+
+
+class PolicySettings(Settings):
+    """Model"""
+
+    model: str = Field(min_length=1)
+    """A hub name, a model or adapter folder, or a generated task's untrained model, such as maze:small."""
+    lora_rank: int = Field(0, ge=0)
+    """Train a LoRA adapter of this rank; 0 trains every weight."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """LoRA's alpha. The default is twice the rank."""
+    lora_targets: list[str] = Field(default_factory=list)
+    """Names of the modules that LoRA adapts. The default is all linear layers."""
+    activation_checkpointing: bool = False
+    """Always recompute activations. That is automatic for a rollout longer than micro_batch_tokens."""
+
+
+class PromptSettings(Settings):
+    """Prompt"""
+
+    system_prompt: str | None = None
+    """The system message; it replaces one in the data."""
+    prompt_template: str | None = None
+    """A template for the problem, which replaces {prompt}. The default is the benchmark's, or none."""
+    chat: bool | None = None
+    """Whether to apply a chat template. By default it is applied if the tokenizer has one."""
+    chat_template: str | None = None
+    """A Jinja file that replaces the tokenizer's chat template."""
+    thinking: bool | None = None
+    """Passed to the chat template as enable_thinking."""
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _has_placeholder(cls, template: str | None) -> str | None:
+        if template is not None and PLACEHOLDER not in template:
+            raise ValueError(f"must contain {PLACEHOLDER}")
+        return template

@@ -1,1 +1,0 @@
-"""The language model: loading, prompts, log-probabilities and decoding steps."""

@@ -1,0 +1,160 @@
+"""Read the folders of a report, and compare each evaluation with the first."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fgrpo.errors import InputError
+from fgrpo.evaluation.comparison import (
+    Comparison,
+    LostAndGained,
+    compare,
+    headline_ks,
+    lost_and_gained,
+    mismatches,
+    pair,
+)
+from fgrpo.evaluation.store import SUMMARY, Evaluation, read_evaluation
+from fgrpo.evaluation.summary import summarise_evaluation
+from fgrpo.reporting.trl_history import find_history, read_history
+from fgrpo.storage.files import read_rows
+from fgrpo.storage.folders import read_config
+from fgrpo.training.folder import RunFolder
+
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Row
+    metrics: list[dict[str, Any]]
+    evals: list[dict[str, Any]]
+    forgetting: list[dict[str, Any]]
+
+
+@dataclass
+class Section:
+    """One benchmark or suite. Each mapping is keyed by the evaluations' labels."""
+
+    name: str
+    members: list[str]
+    figures: dict[str, Row] = field(default_factory=dict)
+    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    lost_and_gained: dict[str, LostAndGained] = field(default_factory=dict)
+
+    @property
+    def ks(self) -> list[int]:
+        sizes = [len(figures["pass_at_k"]) for figures in self.figures.values()]
+        return sorted({*headline_ks(min(sizes)), *headline_ks(max(sizes))})
+
+
+@dataclass
+class Contents:
+    evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    runs: dict[str, Run] = field(default_factory=dict)
+    forgetting: dict[str, Row] = field(default_factory=dict)
+    sections: list[Section] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def base(self) -> str:
+        return next(iter(self.evaluations))
+
+
+def read_contents(folders: Sequence[Path]) -> Contents:
+    """A run is represented by its latest evaluation. A run on its own is compared with its start."""
+    folders = [arm for folder in folders for arm in _arms(folder)]
+    contents = Contents()
+    histories = {folder: find_history(folder) for folder in folders}
+    kinds = ["trl" if histories[folder] else read_config(folder)["kind"] for folder in folders]
+    if "study" in kinds:
+        raise InputError(
+            f"{folders[kinds.index('study')]} is a study, "
+            "which can only be reported alone and after its sweep has ended. "
+            "Its runs/ARM/seed-N may be compared with anything."
+        )
+    alone = sum(kind not in ("forgetting", "trl") for kind in kinds) == 1
+    for label, folder, kind in zip(labels(folders), folders, kinds, strict=True):
+        if history := histories[folder]:
+            contents.runs[label] = Run(*read_history(history), [])
+        elif kind == "run":
+            _add_run(contents, label, RunFolder(folder), alone)
+        elif kind == "forgetting":
+            contents.forgetting[label] = json.loads((folder / SUMMARY).read_text())
+        else:
+            contents.evaluations[label] = read_evaluation(folder)
+    if contents.evaluations:
+        _add_sections(contents)
+    return contents
+
+
+def labels(folders: Sequence[Path | str]) -> list[str]:
+    """Return the shortest suffixes of the paths that tell them apart."""
+    paths = [Path(os.path.normpath(Path(folder).absolute())).parts for folder in folders]
+    if len(set(paths)) < len(paths):
+        raise InputError("A folder is named twice.")
+
+    def shortest(parts: tuple[str, ...]) -> str:
+        depth = 2 if parts[-1] in ("model", "adapter") else 1
+        while sum(other[-depth:] == parts[-depth:] for other in paths) > 1:
+            depth += 1
+        return "/".join(parts[-depth:])
+
+    return [shortest(parts) for parts in paths]
+
+
+def _arms(folder: Path) -> list[Path]:
+    """Return the run of each arm if this is the demo's folder, and otherwise the folder itself."""
+    if (folder / "config.yaml").exists() or not (folder / SUMMARY).is_file():
+        return [folder]
+    try:
+        return [folder / arm for arm in json.loads((folder / SUMMARY).read_text())["arms"]]
+    except (ValueError, KeyError, TypeError):
+        return [folder]  # the caller then refuses it, since it has no config
+
+
+def _add_run(contents: Contents, label: str, folder: RunFolder, alone: bool) -> None:
+    logs = (read_rows(log) for log in (folder.metrics, folder.evals, folder.forgetting))
+    contents.runs[label] = Run(read_config(folder.path), *logs)
+    stored = [path for path in (folder.first_evaluation, folder.latest_evaluation) if path.exists()]
+    for path in stored if alone else stored[-1:]:
+        evaluation = read_evaluation(path)
+        contents.evaluations[f"step {evaluation.config['step']}" if alone else label] = evaluation
+
+
+def _add_sections(contents: Contents) -> None:
+    base = contents.evaluations[contents.base]
+    contents.evaluations = {label: _aligned(found, base) for label, found in contents.evaluations.items()}
+    sections: dict[tuple[str, ...], Section] = {}
+    for label, evaluation in contents.evaluations.items():
+        summary = summarise_evaluation(evaluation)
+        if evaluation is not base:
+            contents.warnings += [
+                f"{label} against {contents.base}: {note}." for note in mismatches(base, evaluation)
+            ]
+        for name, members in evaluation.scopes.items():
+            # A suite with other members is another average, and gets its own section.
+            section = sections.setdefault((name, *members), Section(name, members))
+            section.figures[label] = summary["suites" if len(members) > 1 else "benchmarks"][name]
+            if evaluation is base or contents.base not in section.figures:
+                continue
+            pairs = [paired for member in members if (paired := pair(base, evaluation, member))]
+            if len(pairs) == len(members):
+                section.comparisons[label] = compare(pairs)
+            if len(pairs) == len(members) == 1:
+                section.lost_and_gained[label] = lost_and_gained(pairs[0])
+    contents.sections = list(sections.values())
+
+
+def _aligned(evaluation: Evaluation, base: Evaluation) -> Evaluation:
+    """Rename a benchmark to match the base's, if the same problems came from a file with another name."""
+    benchmarks = dict(evaluation.benchmarks)
+    for name in [name for name in benchmarks if name not in base.benchmarks]:
+        for other, theirs in base.benchmarks.items():
+            if other not in benchmarks and theirs.tallies.keys() & benchmarks[name].tallies.keys():
+                benchmarks[other] = benchmarks.pop(name)
+                break
+    return evaluation if evaluation is base else replace(evaluation, benchmarks=benchmarks)

@@ -1,0 +1,184 @@
+"""The report's tables and conclusions, as plain text that both the terminal and the page show."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fgrpo.analysis.statistics import Estimate
+from fgrpo.objective.settings import PRESETS, describe_method
+from fgrpo.reporting.contents import Contents, Section, labels
+
+_COUNTS = {
+    "truncated": "truncated",
+    "verifier_failures": "verifier failed",
+    "missing_samples": "missing",
+    "left_out": "problems left out",
+}
+_NONE = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+
+    def as_text(self) -> str:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(
+            "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
+            for line in lines
+        )
+
+
+def scores(section: Section) -> Table:
+    """Return pass@k in percent, with 95% intervals."""
+    everyone = section.figures.values()
+    voted = any(figures["majority"] and figures["samples"] > 1 for figures in everyone)
+    counts = [count for count in _COUNTS if any(figures[count] for figures in everyone)]
+    rows = []
+    for label, figures in section.figures.items():
+        passes, majority = figures["pass_at_k"], figures["majority"]
+        row = [
+            label,
+            f"{figures['problems']:,}",
+            f"{figures['samples']:,}" if figures["samples"] else "exact",
+        ]
+        row += [
+            _percent(passes[k], *figures["intervals"][k]) if k in passes else _NONE
+            for k in map(str, section.ks)
+        ]
+        if voted:
+            row.append(_percent(majority["value"], *majority["interval"]) if majority else _NONE)
+        rows.append(row + [f"{figures[count]:,}" for count in counts])
+    header = ["", "problems", "samples", *(f"pass@{k}" for k in section.ks), *["majority"] * voted]
+    return Table(header + [_COUNTS[count] for count in counts], rows)
+
+
+def ifeval(section: Section) -> Table | None:
+    found = {label: figures["ifeval"] for label, figures in section.figures.items() if "ifeval" in figures}
+    if not found:
+        return None
+    header = ["IFEval", *(name.replace("_", " ") for name in next(iter(found.values())))]
+    return Table(
+        header, [[label, *(f"{100 * v:.2f}" for v in values.values())] for label, values in found.items()]
+    )
+
+
+def differences(section: Section, base: str) -> Table | None:
+    """Return the changes from the base in percentage points, with each test's 95% interval."""
+    rows = []
+    for label, compared in section.comparisons.items():
+        largest = len(compared.difference.value)
+        for place, k in enumerate(sorted({*(k for k in section.ks if k <= largest), *compared.tested_ks})):
+            tested = _NONE
+            if compared.test and k in compared.tested_ks:
+                tested = _range(compared.test, compared.tested_ks.index(k))
+            change = f"{100 * compared.difference.value[k - 1]:+.1f}"
+            rows.append(["" if place else label, str(k), change, _range(compared.difference, k - 1), tested])
+    header = [f"against {base}", "k", "change", "bootstrap over problems", "subsampling test"]
+    if all(row[-1] == _NONE for row in rows):
+        header, rows = header[:-1], [row[:-1] for row in rows]
+    return Table(header, rows) if rows else None
+
+
+def conclusions(section: Section, base: str) -> list[str]:
+    """Return a sentence or two on each comparison."""
+    lines = []
+    for label, compared in section.comparisons.items():
+        difference, largest = compared.difference, len(compared.difference.value)
+        if compared.crossover is None:
+            line = f"{label} is not below {base} at k = {largest}, the largest k measured."
+        else:
+            sure = "outside" if difference.high[-1] < 0 else "within"
+            line = f"{label} falls below {base} from k = {compared.crossover}"
+            line += f"; at k = {largest} the gap is {sure} the noise."
+        if changed := section.lost_and_gained.get(label):
+            lost, gained = len(changed.lost), len(changed.gained)
+            line += f" Of {compared.problems:,} problems it lost {lost} and gained {gained}"
+            chance = changed.lost_by_chance
+            line += "." if chance is None else f"; two equal models would lose about {chance:.1f} by chance."
+        lines.append(line)
+    return lines
+
+
+def nll_rises(summary: Mapping[str, Any]) -> Table:
+    """Return the rise in NLL by rarity, in nats per token, with 95% intervals."""
+    rows = []
+    for number, quantile in enumerate(summary["quantiles"]):
+        row = [
+            quantile_name(quantile) + " (rare)" * (number == 0),
+            str(quantile["trajectories"]),
+            f"{quantile['base_nll']:.3f}",
+        ]
+        for model in summary["models"].values():
+            rise = model["quantiles"][number]
+            bounds = " [{:+.3f}, {:+.3f}]".format(*rise["interval"]) if rise["interval"] else ""
+            row.append(f"{rise['nll_rise']:+.3f}{bounds}")
+        rows.append(row)
+    return Table(
+        ["rarity", "trajectories", "base NLL", *(f"rise in {n}" for n in labels(summary["models"]))], rows
+    )
+
+
+def training(contents: Contents) -> Table | None:
+    """Each run's settings, and its success rate over the first and the last tenth of its steps."""
+    rows = []
+    for label, run in contents.runs.items():
+        if run.metrics:
+            rates = [row["success_rate"] for row in run.metrics if "success_rate" in row]
+            tenth = max(1, len(rates) // 10)
+            settings = [str(run.config.get(key, _NONE)) for key in ("algorithm", "gamma", "group_size", "lr")]
+            ends = [
+                f"{100 * sum(part) / tenth:.1f}" if part else _NONE
+                for part in (rates[:tenth], rates[-tenth:])
+            ]
+            rows.append([label, *settings, str(run.metrics[-1]["step"]), *ends])
+    header = ["run", "algorithm", "gamma", "group size", "lr", "steps", "success at start", "success at end"]
+    return Table(header, rows) if rows else None
+
+
+def methods(contents: Contents) -> list[str]:
+    """Return a sentence on the method and gamma of each run that our trainer trained."""
+    return [
+        f"{label} was trained with "
+        + describe_method(run.config["algorithm"], run.config["gamma"], run.config["advantage"])
+        for label, run in contents.runs.items()
+        if run.metrics and run.config["algorithm"] in PRESETS
+    ]
+
+
+def quantile_name(quantile: Mapping[str, float]) -> str:
+    start, end = (float(f"{100 * quantile[edge]:.2g}") for edge in ("from", "to"))
+    return f"{start:g}-{end:g}%"
+
+
+def as_text(contents: Contents) -> str:
+    blocks = []
+    for section in contents.sections:
+        tables = (scores(section), ifeval(section), differences(section, contents.base))
+        blocks.append(f"{title(section)}, in percent with 95% intervals")
+        blocks += [table.as_text() for table in tables if table]
+        blocks += ["\n".join(conclusions(section, contents.base))]
+    for label, summary in contents.forgetting.items():
+        blocks += [
+            f"{label}: NLL per token of the base model's correct trajectories",
+            nll_rises(summary).as_text(),
+        ]
+    if table := training(contents):
+        blocks += [table.as_text(), "\n".join(methods(contents))]
+    return "\n\n".join(filter(None, blocks))
+
+
+def title(section: Section) -> str:
+    return section.name + (f" (mean of {', '.join(section.members)})" if len(section.members) > 1 else "")
+
+
+def _percent(value: float, low: float, high: float) -> str:
+    return f"{100 * value:.1f} [{100 * low:.1f}, {100 * high:.1f}]"
+
+
+def _range(estimate: Estimate, index: int) -> str:
+    p = 1.0 if estimate.p_value is None else estimate.p_value[index]
+    chance = "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+    return f"[{100 * estimate.low[index]:+.1f}, {100 * estimate.high[index]:+.1f}] {chance}"

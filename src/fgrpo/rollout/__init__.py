@@ -1,0 +1,1 @@
+"""Samplers, and the collector that turns problems into graded groups of rollouts."""

@@ -1,0 +1,106 @@
+"""Turn problems into graded groups of rollouts, for training, held-out evaluation and `fgrpo eval`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from fgrpo.data.problem import Problem
+from fgrpo.errors import FgrpoError
+from fgrpo.model.conversation import Prompt
+from fgrpo.rollout.rollout import Rollout
+from fgrpo.rollout.sampler import Request, Sampler
+from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
+from fgrpo.verifiers.reply import opens_thinking
+from fgrpo.verifiers.verdict import Verdict
+from fgrpo.verifiers.verifier import PendingVerdicts, Verifier
+
+
+class GroupRequest(NamedTuple):
+    """A request for rollouts of one problem."""
+
+    problem: Problem
+    indices: Sequence[int]
+    seed: tuple[int, ...]
+    source: str = ""  # the data's name, which a verifier in verl's signature receives
+    skip: frozenset[int] = frozenset()  # sampled only to reproduce a batch, and then dropped
+
+
+@dataclass(frozen=True)
+class Group:
+    """One prompt with its rollouts and their verdicts."""
+
+    problem: Problem
+    prompt: Prompt
+    rollouts: list[Rollout]
+    verdicts: list[Verdict]
+    indices: Sequence[int] = ()  # of the rollouts, among those that were requested
+    source: str = ""
+    error: str | None = None  # if set, the sampler failed for these indices and there are no rollouts
+
+    @property
+    def scored(self) -> int:
+        return sum(verdict.reward is not None for verdict in self.verdicts)
+
+    @property
+    def successes(self) -> int:
+        return sum(bool(verdict.correct) for verdict in self.verdicts)
+
+    @property
+    def mixed(self) -> bool:
+        """Whether the group has both correct and wrong rollouts."""
+        return 0 < self.successes < self.scored
+
+
+@dataclass(frozen=True)
+class RolloutCollector:
+    """Renders each problem's prompt, samples rollouts and has the verifier grade them."""
+
+    render: Callable[[Problem], Prompt]
+    sampler: Sampler
+    verifier: Verifier
+    distributed: Distributed = SINGLE_PROCESS
+
+    def collect(self, requests: Sequence[GroupRequest], step: int = 0) -> list[Group]:
+        """Return a whole group for each request. Each rank samples a shard, and all ranks get every group.
+
+        A rollout's random numbers come from its request, so they do not depend on which rank samples it.
+        """
+        rank, world_size = self.distributed.rank, self.distributed.world_size
+        # Nothing waits for a verdict until sampling has ended, so the verifier's workers run alongside it.
+        submitted = sorted(self._submit(requests[rank::world_size], step), key=lambda item: item[0])
+        parts: dict[int, list[Group]] = {}
+        for position, group, verdicts in submitted:
+            parts.setdefault(position, []).append(replace(group, verdicts=verdicts()))
+        shards = self.distributed.all_gather([_merge(groups) for groups in parts.values()])
+        return [shards[number % world_size][number // world_size] for number in range(len(requests))]
+
+    def stream(self, requests: Sequence[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
+        """Yield each graded response with its request's position, as it ends. Other ranks take no part."""
+        for position, group, verdicts in self._submit(requests, step):
+            yield position, replace(group, verdicts=verdicts())
+
+    def _submit(
+        self, requests: Sequence[GroupRequest], step: int
+    ) -> Iterator[tuple[int, Group, PendingVerdicts]]:
+        prompts = [self.render(request.problem) for request in requests]
+        wanted = [Request(prompt, r.indices, r.seed) for prompt, r in zip(prompts, requests, strict=True)]
+        for position, indices, rollouts, error in self.sampler.generate(wanted):
+            request, prompt = requests[position], prompts[position]
+            kept = [r for index, r in zip(indices, rollouts, strict=False) if index not in request.skip]
+            context = {"thinking": opens_thinking(prompt.text), "source": request.source, "step": step}
+            attempts = [request.problem.attempt(r.text, r.finished, tokens=r.tokens, **context) for r in kept]
+            indices = [index for index in indices if index not in request.skip]
+            group = Group(request.problem, prompt, kept, [], indices, request.source, error)
+            yield position, group, self.verifier.submit(attempts)
+
+
+def _merge(parts: Sequence[Group]) -> Group:
+    """Join the responses to one request, in the order of their indices."""
+    if failed := next((part.error for part in parts if part.error), None):
+        raise FgrpoError(f"Sampling failed for problem {parts[0].problem.id}: {failed}")
+    rows = sorted(
+        (row for part in parts for row in zip(part.indices, part.rollouts, part.verdicts, strict=True)),
+        key=lambda row: row[0],
+    )
+    indices, rollouts, verdicts = map(list, zip(*rows, strict=True))
+    return replace(parts[0], rollouts=rollouts, verdicts=verdicts, indices=indices)

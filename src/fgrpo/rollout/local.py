@@ -1,0 +1,152 @@
+"""The sampler that decodes with a model in this process."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from fgrpo.errors import Diverged, explain_out_of_memory
+from fgrpo.model.decoding import Decoder, new_decoder
+from fgrpo.model.linears import patched_forwards, prepacked_forwards
+from fgrpo.model.policy import Policy
+from fgrpo.rollout.rollout import FinishReason, Rollout
+from fgrpo.rollout.sampler import Request, Response, before_stop
+from fgrpo.rollout.scheduler import FinishedSequence, Scheduler, SequenceId
+
+_BLOCK = 128  # tokens
+
+
+@dataclass
+class LocalSampler:
+    """Yields one response for each request, as soon as the last of its rollouts has ended."""
+
+    policy: Policy
+    max_new_tokens: int
+    temperature: float = 1.0
+    batch_size: int = 64
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop: Sequence[str] = ()
+    policy_version: int = 0
+
+    def sync(self, policy: Policy, version: int) -> None:
+        self.policy, self.policy_version = policy, version
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[Response]:
+        with explain_out_of_memory("sampling", "Lower sampling_batch_size or max_new_tokens."):
+            yield from self._generate(requests)
+
+    def _generate(self, requests: Sequence[Request]) -> Iterator[Response]:
+        waiting = (
+            SequenceId(number, position, (*request.seed, index))
+            for number, request in enumerate(requests)
+            for position, index in enumerate(request.indices)
+        )
+        size = min(self.batch_size, sum(len(request.indices) for request in requests))
+        if size == 0:
+            return
+        scheduler, forwards = Scheduler(size, self.max_new_tokens), prepacked_forwards(self.policy, size)
+        decoder = new_decoder(self.policy, size, self.max_new_tokens)
+        groups: dict[int, dict[int, Rollout]] = defaultdict(dict)
+
+        def decode_until_a_group_ends() -> list[int]:
+            complete: list[int] = []
+            while not complete:
+                # A short row costs as much attention as the longest, so new rows are added in bulk.
+                refill = scheduler.free_slots >= (size / 2 if decoder.refills else size)
+                if refill and (new := list(islice(waiting, scheduler.free_slots))):
+                    decoder.add([requests[number].prompt.tokens for number in scheduler.add(new)])
+                if scheduler.free_slots == size:
+                    break
+                for sequence in self._step(scheduler, decoder):
+                    number = sequence.id.request
+                    groups[number][sequence.id.position] = self._rollout(sequence)
+                    if len(groups[number]) == len(requests[number].indices):
+                        complete.append(number)
+            return complete
+
+        while True:
+            # These contexts are left before each yield, so that they do not apply to the caller's code.
+            with self.policy.inference_mode(), patched_forwards(forwards):
+                complete = decode_until_a_group_ends()
+            if not complete:
+                return
+            for number in complete:
+                rollouts = [rollout for _, rollout in sorted(groups.pop(number).items())]
+                yield Response(number, requests[number].indices, rollouts)
+
+    def _step(self, scheduler: Scheduler, decoder: Decoder) -> list[FinishedSequence]:
+        """Sample one token for each running sequence, and return the sequences that ended."""
+        logprobs = self._distribution(decoder.logits.float())
+        rows, uniforms = map(self.policy.tensor, (scheduler.rows, scheduler.uniforms()))
+        drawn = _draw(logprobs, rows, uniforms).cpu().numpy()  # the step's only wait for the device
+        if np.isnan(drawn).any():
+            raise Diverged("The model's logits are not finite. If training made them so, lower lr.")
+        tokens = drawn[:, 0].astype(np.int64)
+        ended = scheduler.append(tokens, drawn[:, 1], drawn[:, 2])
+        ended |= (tokens[:, None] == self.policy.stop_tokens).any(1)
+        if self.stop:
+            ended |= [self._at_stop_string(scheduler.tokens(slot)) for slot in scheduler.slots.tolist()]
+        finished = scheduler.finish(ended)
+        parents, tokens = scheduler.next_rows()
+        decoder.select(parents)
+        if len(parents):
+            decoder.advance(tokens)
+        return finished
+
+    def _distribution(self, logits: Tensor) -> Tensor:
+        top_k = 1 if self.temperature == 0 else self.top_k
+        if self.temperature not in (0, 1):
+            logits = logits / self.temperature
+        if top_k:
+            logits = TopKLogitsWarper(top_k)(None, logits)
+        if self.top_p < 1:
+            logits = TopPLogitsWarper(self.top_p)(None, logits)
+        return logits.log_softmax(-1)
+
+    def _at_stop_string(self, tokens: np.ndarray) -> bool:
+        longest = max(len(stop.encode()) for stop in self.stop)  # a token holds at least a byte
+        text = self._text(tokens[-longest - 1 :].tolist())
+        return any(stop in text for stop in self.stop)
+
+    def _rollout(self, sequence: FinishedSequence) -> Rollout:
+        _, tokens, logprobs, entropy = sequence
+        stopped = tokens[-1] in self.policy.stop_tokens
+        whole = self._text(tokens[:-1] if stopped else tokens)
+        text = before_stop(whole, self.stop)
+        reason: FinishReason = "stop" if stopped or text != whole else "length"
+        return Rollout(text, reason, tokens, logprobs, [True] * len(tokens), self.policy_version, entropy)
+
+    def _text(self, tokens: list[int]) -> str:
+        # Special tokens stay in the text: in some tokenizers </think> is one.
+        return self.policy.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def _draw(logprobs: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
+    """Sample by inverting the CDF at each rollout's uniform number, first over blocks and then within one.
+
+    Returns `[rollouts, 3]`: the token, its log-probability, and the row's entropy.
+    """
+    probs, vocabulary = logprobs.exp(), logprobs.shape[1]
+    size = min(_BLOCK, vocabulary)
+    blocks = (pad(probs, (0, -vocabulary % size)) if vocabulary % size else probs).unflatten(1, (-1, size))
+    block, within = _invert(blocks.sum(2)[rows], uniforms)
+    chosen = (block * size + _invert(blocks[rows, block], within)[0]).clamp(max=vocabulary - 1)
+    entropies = -probs.mul_(logprobs).nansum(-1)  # a token that is ruled out gives 0 * -inf
+    return torch.stack([part.double() for part in (chosen, logprobs[rows, chosen], entropies[rows])], 1)
+
+
+def _invert(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, return the item that the uniform number selects and its fractional position in it."""
+    # In float32, the cumulative sum would round away rare tokens, which could then never be sampled.
+    ends = masses.cumsum(1, dtype=torch.float64)
+    point = uniforms[:, None] * ends[:, -1:]
+    item = torch.searchsorted(ends, point, right=True).clamp(max=masses.shape[1] - 1)
+    within = 1 - (ends.gather(1, item) - point) / masses.gather(1, item)
+    return item[:, 0], within[:, 0].clamp(0, 1 - 1e-15)

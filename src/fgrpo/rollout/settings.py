@@ -1,0 +1,78 @@
+from enum import IntEnum
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator
+
+from fgrpo.config import Settings
+
+DEFAULT_NEW_TOKENS = 512
+
+
+class SeedPurpose(IntEnum):
+    """Combined with the seed in every random stream, so that no two uses share random numbers."""
+
+    ROLLOUTS = 1
+    EVALUATION = 2
+    DATA_ORDER = 3
+    SFT = 4
+    DEMONSTRATIONS = 5
+
+
+class SamplingSettings(Settings):
+    """Sampling"""
+
+    max_new_tokens: int | None = Field(None, ge=1)
+    """The longest completion, including its stop token. The default is 512, or a generated task's limit."""
+    temperature: float = Field(1.0, ge=0)
+    """The sampling temperature; 0 is greedy (evaluation only). The model's generation config is ignored."""
+    sampling_batch_size: int = Field(64, ge=1)
+    """Completions decoded together. It sets memory use, and changes samples only through rounding."""
+
+
+class DecodingSettings(Settings):
+    """Decoding"""
+
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: int | None = Field(None, ge=1)
+    """Sample from this many likeliest tokens."""
+    stop: list[str] = Field(default_factory=list)
+    """Strings that end a completion, and are left out of it."""
+
+    @field_validator("stop")
+    @classmethod
+    def _not_empty(cls, stops: list[str]) -> list[str]:
+        if not all(stops):
+            raise ValueError("an empty string would end every completion at once")
+        return stops
+
+
+class EndpointSettings(Settings):
+    """Server"""
+
+    endpoint: str | None = None
+    """The base URL of an OpenAI-compatible server, such as http://localhost:8000/v1."""
+    api_key_env: str = Field("OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
+    """The environment variable that holds the server's key, if it needs one."""
+    concurrency: int = Field(8, ge=1)
+    """How many requests are in flight at once."""
+    samples_per_request: int = Field(16, ge=1)
+    """The n of each request. It is lowered automatically to what the server accepts."""
+    retries: int = Field(4, ge=0)
+    """How many times a request is retried after a temporary error."""
+    request_timeout: float = Field(1800.0, gt=0)
+    """Seconds to wait for one response."""
+
+    @field_validator("endpoint")
+    @classmethod
+    def _plain_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("must be a URL that starts with http:// or https://")
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError(
+                "is stored, so it must hold no credentials or query. Put the key in OPENAI_API_KEY"
+            )
+        return url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")

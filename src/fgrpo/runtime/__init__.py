@@ -1,0 +1,1 @@
+"""Distributed jobs, worker processes, signals, progress, the hub and the user's own code."""

@@ -1,0 +1,51 @@
+"""The user's own functions, given as `FILE.py:FUNCTION` or as an object."""
+
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+from fgrpo.errors import InputError, describe_error, suggestion
+
+PYTHON_FUNCTION_PREFIX = "Python function: "
+
+
+def stored_name(value: Any) -> Any:
+    """Replace a function with its name, because settings are written to disk."""
+    return (
+        PYTHON_FUNCTION_PREFIX + getattr(value, "__name__", type(value).__name__)
+        if callable(value)
+        else value
+    )
+
+
+def is_function_spec(name: str) -> bool:
+    return ".py:" in name
+
+
+def load_function(spec: str, role: str) -> Callable[..., Any]:
+    """Run the file of `FILE.py:FUNCTION`, and return the function."""
+    file, _, name = spec.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise InputError(f"There is no {role} file {file!r}.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # the file may import others in its folder
+    found: Any = spec_from_file_location(_module_name(path, role), path)
+    if found is None:
+        raise InputError(f"The {role} file {file!r} must be a Python file.")
+    module = sys.modules[found.name] = module_from_spec(found)
+    try:
+        found.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"The {role} file {file} failed to load. {describe_error(error)}") from error
+    if not callable(function := getattr(module, name, None)):
+        raise InputError(f"{file} has no function {name!r}.{suggestion(name, vars(module))}")
+    return function
+
+
+def _module_name(path: Path, role: str) -> str:
+    """The file's own name if that is free, so that a process spawned by the function can import it too."""
+    importable = path.stem.isidentifier() and path.stem not in sys.modules and find_spec(path.stem)
+    return path.stem if importable and importable.origin == str(path) else f"fgrpo_{role}_{path.stem}"

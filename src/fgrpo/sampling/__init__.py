@@ -1,1 +1,0 @@
-"""From problems to graded groups of completions."""

@@ -1,0 +1,1 @@
+"""Output folders and their file formats."""

@@ -1,0 +1,72 @@
+"""An output folder: its lock, and the `config.yaml` that records its kind, settings and format version."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from fgrpo.errors import InputError, describe_error
+from fgrpo.storage.files import write_text
+
+FORMAT_VERSION = 1
+CONFIG = "config.yaml"
+_LIBRARIES = ("fgrpo", "torch", "transformers", "peft", "math-verify")
+
+
+@contextmanager
+def lock_output_dir(folder: Path, kind: str) -> Iterator[None]:
+    """Lock a folder that is new, empty or of this kind. A new one is removed if no config gets written."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"out must be a folder, and {folder} is a file.")
+    if (folder / CONFIG).exists():
+        if (found := read_config(folder)["kind"]) != kind:
+            raise InputError(f"{folder} holds another kind of result ({found}). Choose another out.")
+    elif folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+        raise InputError(f"{folder} holds files that are not fgrpo's. Choose another out.")
+    created = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another process is writing to {folder}.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            if created and not (folder / CONFIG).exists():
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_config(folder: Path, kind: str, values: Mapping[str, Any]) -> None:
+    config = {"format_version": FORMAT_VERSION, "kind": kind, **values, "versions": library_versions()}
+    write_text(folder / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
+
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise InputError(f"{folder} is not a folder of fgrpo's results: it has no {CONFIG}.")
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}. {describe_error(error)}") from None
+    if not isinstance(config, dict) or not {"format_version", "kind"} <= set(config):
+        raise InputError(f"{folder} holds files that are not fgrpo's: its {CONFIG} is another program's.")
+    check_format(config["format_version"], path)
+    return config
+
+
+def check_format(found: object, path: Path) -> None:
+    if str(found) != str(FORMAT_VERSION):
+        raise InputError(
+            f"{path} has format version {found}, and this fgrpo reads {FORMAT_VERSION}. Upgrade it."
+        )

@@ -1,0 +1,1 @@
+"""The paper's categorical experiment, which `fgrpo simulate` runs."""

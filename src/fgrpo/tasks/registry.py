@@ -1,0 +1,37 @@
+"""Every generated task and built-in verifier, by name. To add a task, add it to `TASKS`."""
+
+from collections.abc import Collection
+
+from fgrpo.tasks.maze import MazeTask
+from fgrpo.tasks.reasoning_gym import ReasoningGymTask
+from fgrpo.tasks.task import Task
+from fgrpo.verifiers.choice import ChoiceGrader
+from fgrpo.verifiers.custom import RewardFunction
+from fgrpo.verifiers.ifeval.grader import IFEvalGrader
+from fgrpo.verifiers.math.grader import MathGrader
+from fgrpo.verifiers.settings import VerifierSettings
+from fgrpo.verifiers.synlogic import SynLogicGrader
+from fgrpo.verifiers.verdict import Grader
+from fgrpo.verifiers.verifier import Verifier
+
+TASKS: dict[str, Task] = {task.name: task for task in (MazeTask(), ReasoningGymTask())}
+
+
+def graders() -> dict[str, type[Grader]]:
+    general = {"math": MathGrader, "choice": ChoiceGrader, "ifeval": IFEvalGrader, "synlogic": SynLogicGrader}
+    return {**general, **{name: task.grader for name, task in TASKS.items()}}
+
+
+def create_verifier(settings: VerifierSettings, function: RewardFunction | None = None) -> Verifier:
+    return Verifier(settings, graders(), function)
+
+
+def row_verifiers(chosen: str | None) -> Collection[str] | None:
+    """Return the verifiers that a data row may name, or None if the user's choice overrides the rows."""
+    return None if chosen else graders()
+
+
+def task_model(model: str) -> tuple[Task, str] | None:
+    """If `model` is TASK:NAME, return the task and the name of its untrained model."""
+    task, colon, name = model.partition(":")
+    return (TASKS[task], name) if colon and task in TASKS else None

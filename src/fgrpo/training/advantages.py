@@ -1,0 +1,63 @@
+"""Turn a batch's verdicts into the advantage of each rollout."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import torch
+
+from fgrpo.objective.advantage import focal_weight, overlong_penalties, success_rates
+from fgrpo.objective.rules import RULES, Outcomes, Rule, custom_rule
+from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.rollout.collector import Group
+from fgrpo.runtime.user_code import load_function
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    group: Group
+    advantages: list[float]  # with the focal weight applied
+    weight: float
+    silenced: bool  # its rewards differ, but a focal weight of 0 has removed the signal
+
+    @property
+    def active(self) -> bool:
+        return any(self.advantages)
+
+
+def choose_rule(settings: ObjectiveSettings, function: Callable[..., Any] | None = None) -> Rule:
+    name = settings.parts.advantage
+    return RULES.get(name) or custom_rule(function or load_function(name, "advantage"))
+
+
+@dataclass(frozen=True)
+class AdvantageEstimator:
+    settings: ObjectiveSettings
+    rule: Rule
+    max_new_tokens: int
+
+    def add_advantages(self, groups: Sequence[Group], step: int) -> list[ScoredGroup]:
+        """Apply the length penalty, then the advantage rule, then the focal weight."""
+        settings = self.settings
+        rewards = torch.tensor(
+            [[math.nan if v.reward is None else v.reward for v in group.verdicts] for group in groups],
+            dtype=torch.float64,
+        )
+        correct = torch.tensor([[bool(verdict.correct) for verdict in group.verdicts] for group in groups])
+        lengths = torch.tensor([[sum(r.loss_mask) for r in group.rollouts] for group in groups])
+        logprobs = rewards.new_tensor(
+            [[sum(compress(r.logprobs, r.loss_mask)) for r in group.rollouts] for group in groups]
+        )
+        if settings.overlong_buffer:
+            penalties = overlong_penalties(lengths, self.max_new_tokens, settings.overlong_buffer)
+            rewards -= settings.overlong_penalty * penalties
+        plain = self.rule(Outcomes(rewards, correct, logprobs, lengths, step), settings).where(
+            ~rewards.isnan(), 0
+        )
+        weights = focal_weight(success_rates(rewards, correct), settings.gamma_at(step))
+        return [
+            ScoredGroup(group, [weight * a for a in advantages], weight, weight == 0 and any(advantages))
+            for group, advantages, weight in zip(groups, plain.tolist(), weights.tolist(), strict=True)
+        ]

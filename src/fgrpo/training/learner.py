@@ -1,0 +1,174 @@
+"""Update the policy on one batch: one optimizer step per mini-batch, accumulated over micro-batches."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, compress, groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fgrpo.errors import explain_out_of_memory
+from fgrpo.model.linears import accumulate_in_place
+from fgrpo.model.logprobs import micro_batches, token_logprobs
+from fgrpo.model.packing import PromptGroup
+from fgrpo.model.policy import Policy
+from fgrpo.model.prefix import Prefix
+from fgrpo.objective.loss import Tokens, loss_weights, policy_loss
+from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
+from fgrpo.training.advantages import ScoredGroup
+from fgrpo.training.optimizer import Optimizer
+from fgrpo.training.settings import OptimizerSettings
+
+
+@dataclass
+class _MicroBatch:
+    """The input of one forward and backward pass. Each tensor has a value per completion token."""
+
+    batch: list[PromptGroup]
+    oversized: bool  # it exceeds the token budget, so it needs activation checkpointing
+    split_prompt: Sequence[int] | None  # set if its group is split over several micro-batches
+    advantages: Tensor
+    loss_weights: Tensor
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+
+
+@dataclass
+class Learner:
+    """Create it before restoring a checkpoint, because it takes the current weights as the KL reference."""
+
+    policy: Policy
+    objective: ObjectiveSettings
+    optimization: OptimizerSettings
+    max_new_tokens: int
+    temperature: float = 1.0
+    updates_per_step: int = 1
+    micro_batch_tokens: int | None = None
+    activation_checkpointing: bool = False
+    distributed: Distributed = SINGLE_PROCESS
+
+    def __post_init__(self) -> None:
+        settings, weights = self.optimization, self.policy.trainable()
+        self.optimizer = Optimizer(
+            self.policy, settings.lr, settings.weight_decay, settings.max_grad_norm, self.distributed
+        )
+        self._reference = (
+            {n: w.detach().clone() for n, w in weights.items()} if self.objective.kl_coef else None
+        )
+
+    @explain_out_of_memory(
+        "computing the gradient", "Lower micro_batch_tokens, or set activation_checkpointing."
+    )
+    def update(self, batch: Sequence[ScoredGroup], step: int) -> dict[str, float]:
+        # Mini-batches are formed before any rollout is skipped, so that skipping changes no update.
+        cuts = np.array_split(np.arange(len(batch)), self.updates_per_step)
+        mini_batches = [self._plan([batch[index] for index in cut]) for cut in cuts if len(cut)]
+        self._add_old_and_reference_logprobs(mini_batches)
+
+        lr = self.optimization.peak_lr * min(1, step / max(1, self.optimization.lr_warmup_steps))
+        sums: Counter[str] = Counter()
+        norms: list[float] = []
+        for parts in mini_batches:
+            with accumulate_in_place(self.policy):
+                for prompt, same_prompt in groupby(parts, lambda part: part.split_prompt):
+                    sums.update(self._backward_all(list(same_prompt), prompt))
+            norms.append(self.optimizer.apply(lr, sums["loss"]))
+        totals: Counter[str] = Counter()
+        for rank_sums in self.distributed.all_gather(sums):
+            totals.update(rank_sums)
+        totals.update({"grad_norm": math.fsum(norms)})
+        means = ("loss", "grad_norm", "kl") if self._reference else ("loss", "grad_norm")
+        return {
+            **{name: totals[name] / max(1, len(mini_batches)) for name in means},
+            "clip_share": totals["clipped"] / max(1, totals["with_advantage"]),
+            "lr": lr,
+        }
+
+    def _plan(self, groups: Sequence[ScoredGroup]) -> list[_MicroBatch]:
+        """Choose this rank's rollouts of a mini-batch, and cut them into micro-batches."""
+        objective, rollouts = self.objective, [item.group.rollouts for item in groups]
+        trained = torch.tensor(
+            [
+                [sum(r.loss_mask) * (r.finished or not objective.mask_truncated) for r in row]
+                for row in rollouts
+            ]
+        )
+        weights = loss_weights(trained.flatten(), objective.parts.aggregation, self.max_new_tokens)
+        advantages = torch.tensor([item.advantages for item in groups])
+        needed = trained > 0
+        if not (objective.kl_coef or objective.entropy_coef):
+            needed &= advantages != 0  # the others only add to the loss's denominator
+        needed &= torch.tensor(self.distributed.balanced_shard((trained * needed).sum(1).tolist()))[:, None]
+
+        kept = [list(compress(row, keep)) for row, keep in zip(rollouts, needed.tolist(), strict=True)]
+        batch = [
+            PromptGroup(item.group.prompt.tokens, [rollout.tokens for rollout in row])
+            for item, row in zip(groups, kept, strict=True)
+        ]
+        masks = [rollout.loss_mask for row in kept for rollout in row]
+
+        def per_token(values: Tensor, part: slice) -> Tensor:
+            """Repeat each rollout's value over its tokens, with 0 for tokens outside the loss mask."""
+            lengths = torch.tensor([len(mask) for mask in masks[part]])
+            mask = torch.from_numpy(np.fromiter(chain.from_iterable(masks[part]), bool))
+            return (values[part].repeat_interleave(lengths) * mask).to(self.policy.device)
+
+        advantages, weights = advantages[needed], weights[needed.flatten()]
+        return [
+            _MicroBatch(
+                part.batch,
+                part.tokens > self.policy.token_budget(self.micro_batch_tokens),
+                part.batch[0].prompt if part.split else None,
+                per_token(advantages, part.rollouts),
+                per_token(weights, part.rollouts),
+            )
+            for part in micro_batches(self.policy, batch, self.micro_batch_tokens)
+        ]
+
+    @torch.no_grad()
+    def _add_old_and_reference_logprobs(self, mini_batches: list[list[_MicroBatch]]) -> None:
+        # The first mini-batch needs no pass for the old policy, since the weights have not changed yet.
+        for part in chain.from_iterable(mini_batches[1:]):
+            part.old_logprobs = token_logprobs(self.policy, part.batch, self.temperature).logprobs
+        if self._reference:
+            with self.policy.swapped_weights(self._reference):
+                for part in chain.from_iterable(mini_batches):
+                    part.reference_logprobs = token_logprobs(
+                        self.policy, part.batch, self.temperature
+                    ).logprobs
+
+    def _backward_all(self, parts: list[_MicroBatch], prompt: Sequence[int] | None) -> Counter[str]:
+        """Back-propagate micro-batches. If they are parts of one group, its `prompt` is computed once."""
+        policy, prefix = self.policy, None
+        if prompt and len(prompt) > 1 and policy.shares_prefix:
+            recompute = self.activation_checkpointing or any(part.oversized for part in parts)
+            with policy.activation_checkpointing(recompute):
+                prefix = Prefix(policy, prompt)
+        sums: Counter[str] = Counter()
+        for part in parts:
+            sums.update(self._backward(part, prefix))
+        if prefix:
+            prefix.backward()
+        return sums
+
+    def _backward(self, part: _MicroBatch, prefix: Prefix | None) -> dict[str, float]:
+        with self.policy.activation_checkpointing(self.activation_checkpointing or part.oversized):
+            new = token_logprobs(
+                self.policy, part.batch, self.temperature, self.objective.entropy_coef > 0, prefix
+            )
+        old = new.logprobs.detach() if part.old_logprobs is None else part.old_logprobs
+        tokens = Tokens(
+            new.logprobs, old, part.advantages, part.loss_weights, part.reference_logprobs, new.entropy
+        )
+        loss = policy_loss(tokens, self.objective)
+        loss.value.backward()
+        return {
+            "loss": loss.value.item(),
+            "kl": loss.kl.item(),
+            "clipped": loss.clipped_tokens.item(),
+            "with_advantage": part.advantages.count_nonzero().item(),
+        }

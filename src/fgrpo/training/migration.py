@@ -1,0 +1,28 @@
+"""Let a stored run continue as it began, although two defaults have changed since the first release.
+
+That release gave the user's verifier the extracted gold answer, and took a generated `eval_data` from the
+train split. Its configs have no `extract_gold` key.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fgrpo.tasks.sources import task_source
+from fgrpo.verifiers.settings import stored_extract_gold
+
+
+def migrate(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's stored settings with the old defaults written out."""
+    migrated = {**config, "extract_gold": stored_extract_gold(config)}
+    generated = task_source(config.get("eval_data") or "")
+    if "extract_gold" not in config and generated and not generated.split:
+        migrated["eval_data"] += "@train"
+    return migrated
+
+
+def kept_settings(stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the migrated settings to keep when a run is resumed with its original recipe or flags."""
+    kept = {} if "extract_gold" in values else {"extract_gold": stored["extract_gold"]}
+    if stored.get("eval_data") == f"{values.get('eval_data')}@train" and task_source(stored["eval_data"]):
+        kept["eval_data"] = stored["eval_data"]
+    return kept

@@ -1,0 +1,117 @@
+"""Everything that watches a run: its log files, trackers, progress bar and periodic evaluations."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from fgrpo.runtime.distributed import Distributed
+from fgrpo.runtime.progress import progress
+from fgrpo.storage.files import append_rows, read_rows
+from fgrpo.training.advantages import ScoredGroup
+from fgrpo.training.folder import RunFolder, last_step, rewind
+from fgrpo.training.health import Health
+from fgrpo.training.heldout import HeldOutEvaluator
+from fgrpo.training.metrics import batch_metrics, rollout_rows
+from fgrpo.training.settings import MonitorSettings, is_due
+from fgrpo.training.trackers import Track
+
+log = logging.getLogger(__name__)
+
+_STATUS = "success {success_rate:.2f}  active {active_groups:.2f}  entropy {entropy:.2f}"
+
+
+@dataclass
+class Monitor:
+    """Every rank calls the hooks, because all of them sample in an evaluation. Only the main one writes."""
+
+    settings: MonitorSettings
+    folder: RunFolder
+    steps: int
+    gamma_at: Callable[[int], float]
+    held_out: HeldOutEvaluator | None
+    rare_nll_rise: Callable[[], float] | None
+    open_trackers: Callable[[int], AbstractContextManager[Track]]
+    distributed: Distributed
+    # The rows of metrics.jsonl and evals.jsonl, on the main process.
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    evals: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._health = Health(self.settings.idle_steps)
+        self._is_main = self.distributed.is_main
+
+    @contextmanager
+    def running(self, start: int) -> Iterator[None]:
+        """Open the logs after step `start`, and evaluate that step if its evaluation is missing."""
+        evaluated = self.distributed.broadcast(self._is_main and self._rewind(start))
+        with ExitStack() as stack:
+            if self._is_main:
+                self._track = stack.enter_context(self.open_trackers(start + 1 if start else 0))
+                self._advance = stack.enter_context(progress(self.folder.path.name, start, self.steps))
+            if not evaluated:
+                self._evaluate_and_track({}, start)
+            yield
+
+    def on_step_begin(self) -> None:
+        self._began = time.perf_counter()
+
+    def on_rollouts(self, scored: Sequence[ScoredGroup], step: int) -> None:
+        self._step_metrics = batch_metrics(scored)
+        if self._is_main:
+            append_rows(self.folder.rollouts, rollout_rows(scored, step, self.settings.log_groups))
+        self._health.observe(scored, self._step_metrics)
+
+    def on_update(self, metrics: Mapping[str, float], step: int) -> None:
+        seconds = time.perf_counter() - self._began
+        self._step_metrics = {
+            "seconds": seconds,
+            **self._step_metrics,
+            **metrics,
+            "gamma": self.gamma_at(step),
+        }
+        if self._is_main:
+            self.metrics.append({"step": step, **self._step_metrics})
+            append_rows(self.folder.metrics, self.metrics[-1:])
+
+    def on_step_end(self, step: int) -> None:
+        if self._is_main:
+            self._advance(_STATUS.format(**self._step_metrics))
+        self._evaluate_and_track({f"train/{name}": value for name, value in self._step_metrics.items()}, step)
+
+    def _evaluate_and_track(self, values: dict[str, Any], step: int) -> None:
+        at_start = self.settings.eval_at_start or self.steps == 0
+        if is_due(step, self.settings.eval_every, self.steps) if step else at_start:
+            values |= self._evaluate(step)
+        if self._is_main and values:
+            self._track(values, step)
+
+    def _evaluate(self, step: int) -> dict[str, float]:
+        """Evaluate and log the result, and return it under the trackers' names."""
+        values = {}
+        if self.held_out and (result := self.held_out.evaluate(step)):
+            self.evals.append({"step": step, **result})
+            append_rows(self.folder.evals, self.evals[-1:])
+            passes = result["pass_at_k"]
+            shown = [k for k in passes if k in ("1", "8", "256", str(result["samples"]))]
+            log.info("Held out, step %d:  %s", step, "  ".join(f"pass@{k} {passes[k]:.1%}" for k in shown))
+            values = {f"eval/pass_at_{k}": value for k, value in passes.items()}
+        if self.rare_nll_rise and self._is_main:
+            rise = values["eval/rare_nll_rise"] = self.rare_nll_rise()
+            append_rows(self.folder.forgetting, [{"step": step, "nll_rise": rise}])
+            log.info("Rare trajectories, step %d:  NLL rise %.3f", step, rise)
+        return values
+
+    def _rewind(self, step: int) -> bool:
+        """Drop the log rows after `step`, and return whether that step has been evaluated."""
+        folder = self.folder
+        logs = [folder.evals] * bool(self.held_out) + [folder.forgetting] * bool(self.rare_nll_rise)
+        # Only the last step's evaluation must be stored in full, since a later one replaces any other.
+        lost = step == self.steps and self.held_out and folder.evaluated_step() != step
+        evaluated = folder.begun and not lost and all(last_step(path, step) == step for path in logs)
+        for path in folder.logs:
+            rewind(path, step - (path in logs and not evaluated))
+        self.metrics, self.evals = read_rows(folder.metrics), read_rows(folder.evals)
+        return evaluated

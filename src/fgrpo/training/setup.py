@@ -1,0 +1,201 @@
+"""Build a run's parts from its settings. Each part receives only the settings that it uses."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from fgrpo.data.problem import Problem, ProblemSet, distinct
+from fgrpo.data.sources import source_name
+from fgrpo.errors import InputError
+from fgrpo.evaluation.exact import score_solutions, tokenize_solutions
+from fgrpo.evaluation.trajectories import RareSet
+from fgrpo.model.capabilities import detect_capabilities
+from fgrpo.model.loading import load_policy, policy_from_model
+from fgrpo.model.packing import PromptGroup
+from fgrpo.model.policy import Policy
+from fgrpo.model.prompts import PromptRenderer
+from fgrpo.model.settings import PolicySettings, PromptSettings, RuntimeSettings
+from fgrpo.objective.rules import Rule
+from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.rollout.collector import RolloutCollector
+from fgrpo.rollout.local import LocalSampler
+from fgrpo.rollout.settings import SeedPurpose
+from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
+from fgrpo.tasks.registry import TASKS, task_model
+from fgrpo.tasks.task import Task
+from fgrpo.training.advantages import AdvantageEstimator
+from fgrpo.training.checkpoint import Checkpoints
+from fgrpo.training.curriculum import ShuffledEpochs
+from fgrpo.training.data import Data, completion_limit, drop_long_prompts, drop_ungradable, longest_rollout
+from fgrpo.training.folder import RunFolder
+from fgrpo.training.heldout import HeldOutEvaluator
+from fgrpo.training.learner import Learner
+from fgrpo.training.loop import Trainer
+from fgrpo.training.monitor import Monitor
+from fgrpo.training.optimizer import Optimizer
+from fgrpo.training.recovery import Recovery
+from fgrpo.training.settings import (
+    MonitorSettings,
+    OptimizerSettings,
+    RunSettings,
+    SFTSettings,
+    TrainSettings,
+)
+from fgrpo.training.sft import SFTTrainer
+from fgrpo.training.trackers import open_trackers
+from fgrpo.verifiers.verifier import Verifier
+
+log = logging.getLogger(__name__)
+
+
+class RunSetup:
+    def __init__(
+        self,
+        settings: TrainSettings,
+        folder: RunFolder,
+        data: Data,
+        verifier: Verifier,
+        distributed: Distributed,
+    ) -> None:
+        """Load the model, and leave out the problems that cannot be graded or are too long."""
+        self.folder, self.distributed, self._settings = folder, distributed, settings
+        self._sft_done = distributed.broadcast(folder.sft_model.exists())
+        self._max_new_tokens = completion_limit(data.train, settings.max_new_tokens, settings.overlong_buffer)
+        first = data.train.problems[0]
+        self._task = TASKS.get(first.verifier or "")
+        if settings.sft_steps and not (self._task and self._task.solutions(first)):
+            raise InputError("sft_steps needs a task that lists its solutions, such as --data maze:11.")
+        self._data = data.map(lambda problems: drop_ungradable(problems, verifier))
+
+        self.policy = policy = self._starting_policy()
+        render = PromptRenderer(policy.tokenizer, settings.section(PromptSettings))
+        if limit := settings.max_prompt_tokens:
+            self._data = self._data.map(lambda problems: drop_long_prompts(problems, render, limit))
+        lengths = [
+            longest_rollout(s, render, self._max_new_tokens, policy.context_length) for s in self._data.sets
+        ]
+        self._rare = None
+        if settings.rare_trajectories:
+            trajectories = RareSet.read(Path(settings.rare_trajectories))
+            trajectories.check_tokenizer(policy)
+            self._rare = trajectories.rarest()
+            lengths.append(self._rare.longest)
+        _describe(
+            policy, self._data, detect_capabilities(policy, max(lengths), settings.share_prefix), distributed
+        )
+        sampler = LocalSampler(
+            policy, self._max_new_tokens, settings.temperature, settings.sampling_batch_size
+        )
+        self._collector = RolloutCollector(render, sampler, verifier, distributed)
+
+    def sft_trainer(self) -> SFTTrainer | None:
+        """Return the supervised warm-up, unless there is none or it has already finished."""
+        settings = self._settings
+        if self._sft_done or not (settings.sft_steps and self._task):
+            return None
+        return SFTTrainer(
+            settings.section(SFTSettings),
+            self._data.train.problems,
+            self._solutions(self._task),
+            self.policy,
+            Optimizer(
+                self.policy, settings.sft_lr, settings.weight_decay, settings.max_grad_norm, self.distributed
+            ),
+            settings.seed,
+            settings.micro_batch_tokens,
+            settings.activation_checkpointing,
+            self.distributed,
+        )
+
+    def trainer(self, rule: Rule) -> Trainer:
+        """Return the RL trainer, restored from the run's newest checkpoint if there is one."""
+        settings, folder, held_out = self._settings, self.folder, self._data.held_out
+        curriculum = ShuffledEpochs(self._data.train.problems, (settings.seed, SeedPurpose.DATA_ORDER))
+        learner = create_learner(self.policy, settings, self._max_new_tokens, self.distributed)
+        checkpoints = Checkpoints(
+            folder.checkpoints, self.policy, learner.optimizer, self.distributed, settings.keep_checkpoints
+        )
+        recovery = Recovery(
+            folder, checkpoints, curriculum, steps=settings.steps, save_every=settings.save_every
+        )
+        monitor = Monitor(
+            settings.section(MonitorSettings),
+            folder,
+            settings.steps,
+            learner.objective.gamma_at,
+            self._held_out_evaluator(held_out) if held_out else None,
+            partial(self._rare.mean_rise, self.policy, settings.micro_batch_tokens) if self._rare else None,
+            partial(open_trackers, settings.log_to, settings.model_dump(), folder.path),
+            self.distributed,
+        )
+        estimator = AdvantageEstimator(learner.objective, rule, self._max_new_tokens)
+        return Trainer(
+            settings.section(RunSettings), curriculum, self._collector, estimator, learner, monitor, recovery
+        )
+
+    def _starting_policy(self) -> Policy:
+        settings, runtime = self._settings, self._settings.section(RuntimeSettings)
+        source = str(self.folder.sft_model) if self._sft_done else settings.model
+        if not (untrained := task_model(source)):
+            return load_policy(runtime, source, settings.section(PolicySettings), settings.seed)
+        if settings.lora_rank:
+            raise InputError(f"{source} is a new model with random weights, so LoRA has nothing to adapt.")
+        task, name = untrained
+        context = max(len(problems.problems[0].prompt) for problems in self._data.sets) + self._max_new_tokens
+        return policy_from_model(runtime, *task.create_model(name, context, settings.seed))
+
+    def _held_out_evaluator(self, held_out: ProblemSet) -> HeldOutEvaluator:
+        settings, problems = self._settings, distinct(held_out.problems)
+        task = TASKS.get(settings.verifier or problems[0].verifier or "")
+        score_exactly = None
+        if task and task.scores_exactly(self.policy.tokenizer):
+            batch = list(map(self._solutions(task), problems))
+            sampling = self._max_new_tokens, settings.temperature
+            score_exactly = partial(
+                score_solutions, self.policy, batch, *sampling, settings.micro_batch_tokens
+            )
+        recorded = {*PromptSettings.model_fields, "temperature", "verifier", "tolerance"}
+        return HeldOutEvaluator(
+            self.folder,
+            source_name(held_out.source),
+            problems,
+            self._collector,
+            settings.eval_samples,
+            settings.seed,
+            settings.data,
+            score_exactly,
+            {**settings.model_dump(include=recorded), "max_new_tokens": self._max_new_tokens},
+        )
+
+    def _solutions(self, task: Task) -> Callable[[Problem], PromptGroup]:
+        return partial(
+            tokenize_solutions, task=task, render=self._collector.render, tokenizer=self.policy.tokenizer
+        )
+
+
+def create_learner(
+    policy: Policy, settings: TrainSettings, max_new_tokens: int, distributed: Distributed = SINGLE_PROCESS
+) -> Learner:
+    return Learner(
+        policy,
+        settings.section(ObjectiveSettings),
+        settings.section(OptimizerSettings),
+        max_new_tokens,
+        settings.temperature,
+        settings.updates_per_step,
+        settings.micro_batch_tokens,
+        settings.activation_checkpointing,
+        distributed,
+    )
+
+
+def _describe(policy: Policy, data: Data, no_sharing: str | None, distributed: Distributed) -> None:
+    held_out = f", {len(data.held_out.problems):,} held out" if data.held_out else ""
+    log.info("%s problems%s: %s.", f"{len(data.train.problems):,}", held_out, data.train.layout)
+    weights = sum(weight.numel() for weight in policy.trainable().values())
+    sharing = f"without prefix sharing, because {no_sharing}" if no_sharing else "with prefix sharing"
+    ranks = distributed.world_size
+    device = f"{ranks} {policy.device.type} processes" if ranks > 1 else policy.device
+    precision = str(policy.dtype).removeprefix("torch.")
+    log.info("Training %s parameters on %s in %s, %s.", f"{weights:,}", device, precision, sharing)

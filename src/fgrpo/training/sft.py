@@ -1,0 +1,72 @@
+"""Supervised fine-tuning on listed solutions, so that RL starts from a model that sometimes succeeds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fgrpo.data.problem import Problem
+from fgrpo.errors import explain_out_of_memory
+from fgrpo.model.logprobs import micro_batches, token_logprobs
+from fgrpo.model.packing import PromptGroup
+from fgrpo.model.policy import Policy
+from fgrpo.rollout.settings import SeedPurpose
+from fgrpo.runtime.distributed import Distributed
+from fgrpo.runtime.progress import progress
+from fgrpo.runtime.signals import defer_signals
+from fgrpo.training.checkpoint import Checkpoints, TrainerState
+from fgrpo.training.curriculum import ShuffledEpochs
+from fgrpo.training.optimizer import Optimizer
+from fgrpo.training.settings import SFTSettings
+
+
+@dataclass
+class SFTTrainer:
+    settings: SFTSettings
+    problems: Sequence[Problem]
+    solutions: Callable[[Problem], PromptGroup]
+    policy: Policy
+    optimizer: Optimizer
+    seed: int
+    micro_batch_tokens: int | None
+    activation_checkpointing: bool
+    distributed: Distributed
+
+    def run(self, checkpoint_folder: Path) -> None:
+        """Train to the last step. An interruption leaves a checkpoint, from which the next call continues."""
+        settings, distributed = self.settings, self.distributed
+        checkpoints = Checkpoints(checkpoint_folder, self.policy, self.optimizer, distributed, keep=1)
+        start = done = restored.step if (restored := checkpoints.restore()) else 0
+        order = ShuffledEpochs(self.problems, (self.seed, SeedPurpose.SFT), start * settings.sft_batch_size)
+        try:
+            with progress("warm-up", start, settings.sft_steps, distributed.is_main) as advance:
+                while done < settings.sft_steps:
+                    with defer_signals():
+                        loss = self._backward(order.draw(settings.sft_batch_size), done)
+                        self.optimizer.apply(settings.sft_lr, loss)
+                        done += 1
+                    advance(f"loss {sum(distributed.all_gather(loss)):.3f}")
+        except KeyboardInterrupt:
+            if distributed.is_main and self.optimizer.updates == done - start > 0:
+                with defer_signals():
+                    checkpoints.save(TrainerState(done, order.state_dict()))
+            raise
+
+    @explain_out_of_memory("warming up", "Lower micro_batch_tokens.")
+    def _backward(self, problems: Sequence[Problem], step: int) -> float:
+        """Back-propagate the mean NLL of one random solution per problem, and return this rank's part."""
+        rng = np.random.default_rng((self.seed, SeedPurpose.DEMONSTRATIONS, step))
+        batch = [
+            PromptGroup(prompt, [solutions[int(rng.integers(len(solutions)))]])
+            for prompt, solutions in map(self.solutions, problems)
+        ]
+        tokens = sum(len(completions[0]) for _, completions in batch)
+        shard = batch[self.distributed.rank :: self.distributed.world_size]
+        total = 0.0
+        for part in micro_batches(self.policy, shard, self.micro_batch_tokens):
+            with self.policy.activation_checkpointing(self.activation_checkpointing):
+                loss = -token_logprobs(self.policy, part.batch).logprobs.sum() / tokens
+            loss.backward()
+            total += loss.item()
+        return total

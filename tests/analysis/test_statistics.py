@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from interval_coverage import coverage
+from scipy import stats
+
+import fgrpo
+from fgrpo.analysis.statistics import (
+    clustered_mean,
+    crossover,
+    mean_interval,
+    paired_bootstrap,
+    subsampled,
+    subsampling_test,
+)
+
+
+def test_on_right_or_wrong_scores_the_interval_is_jeffreys():
+    found = mean_interval([np.array([[1.0]] * 4 + [[0.0]] * 26)])
+    assert [found.low[0], found.high[0]] == pytest.approx(stats.beta.ppf([0.025, 0.975], 4.5, 26.5))
+
+
+def test_no_success_still_leaves_doubt():
+    found = mean_interval([np.zeros((30, 1))])
+    assert found.low[0] == found.value[0] == 0
+    assert 0.05 < found.high[0] < 0.12
+
+
+def test_a_suite_weighs_benchmarks_equally():
+    assert mean_interval([np.ones((10, 1)), np.zeros((500, 1))]).value[0] == 0.5
+
+
+@pytest.mark.parametrize(("population", "problems", "benchmarks"), [("hard", 60, 1), ("mixed", 30, 3)])
+def test_intervals_cover_the_truth_about_95_times_in_100(population, problems, benchmarks):
+    assert coverage(population, problems, 250, benchmarks).mean(1) == pytest.approx([0.95, 0.95], abs=0.03)
+
+
+def test_on_many_problems_the_bootstrap_agrees_with_the_t_test():
+    differences = np.random.default_rng(0).normal(0.01, 0.1, (400, 1))
+    found, expected = paired_bootstrap([differences]), stats.ttest_1samp(differences[:, 0], 0)
+    assert [found.low[0], found.high[0]] == pytest.approx(list(expected.confidence_interval()), abs=1e-3)
+
+
+def test_two_lost_problems_prove_nothing():
+    assert paired_bootstrap([np.array([[-1.0]] * 2 + [[0.0]] * 28)]).p_value[0] > 0.05
+
+
+def test_subsampling_matches_drawing_samples_by_hand():
+    rng, successes = np.random.default_rng(0), np.array([0, 1, 5, 16])
+    by_hand = [
+        np.mean([fgrpo.pass_at_k(4, int((rng.permutation(16)[:4] < c).sum()), 2) for c in successes])
+        for _ in range(2000)
+    ]
+    found = subsampled([(np.full(4, 16), successes)], 4, [1, 2], seed=0)
+    assert (found[:, 1].mean(), found[:, 1].std()) == pytest.approx(
+        (np.mean(by_hand), np.std(by_hand)), abs=0.006
+    )
+    assert found[:, 0].mean() == pytest.approx(successes.mean() / 16, abs=0.002)
+
+
+def test_subsampling_tells_unequal_models_from_equal_ones():
+    def draws(successes, seed):
+        return subsampled([(np.full(20, 64), np.full(20, successes))], 16, [1], seed)
+
+    assert subsampling_test(draws(10, 0), draws(10, 1)).p_value[0] > 0.9
+    assert subsampling_test(draws(10, 0), draws(25, 1)).p_value[0] < 0.001
+
+
+@pytest.mark.parametrize(
+    ("difference", "k"),
+    [([2, 1, -1, -2], 3), ([-1, 1, 0, -1], 4), ([-1, -1], 1), ([1, -1, 0], None), ([0], None)],
+)
+def test_crossover(difference, k):
+    assert crossover(np.array(difference)) == k
+
+
+def test_copies_within_a_problem_do_not_narrow_the_interval():
+    values = [[float(value)] for value in range(10)]
+    assert clustered_mean(values) == (4.5, pytest.approx(clustered_mean([v * 50 for v in values])[1]))
+    assert clustered_mean(values[:2]) == (0.5, None)

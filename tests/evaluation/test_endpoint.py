@@ -1,0 +1,185 @@
+"""Against a server on loopback that misbehaves in the ways that real ones do."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import fgrpo
+from fgrpo.storage.files import read_rows
+
+KEY = "sk-not-for-files"
+
+
+def choices(body, most=99):
+    texts = [f"{body.get('seed')} {index}" for index in range(min(most, body.get("n", 1)))]
+    return 200, {"choices": [{"message": {"content": text}, "finish_reason": "stop"} for text in texts]}
+
+
+@pytest.fixture
+def server(sums, tmp_path, monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            made.requests.append({**body, "path": self.path, "key": self.headers["Authorization"]})
+            status, reply = made.respond(body)
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("retry-after-ms", "1")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        def log_message(self, *_):
+            pass
+
+    def evaluate(respond, **changes):
+        made.respond, made.requests = respond, []
+        usual = {"model": "m", "data": sums, "samples": 8, "verifier": lambda completion: "0" in completion}
+        usual |= {
+            "endpoint": f"http://127.0.0.1:{made.server_port}",
+            "out": tmp_path / "eval",
+            "concurrency": 3,
+        }
+        return fgrpo.evaluate(**{**usual, **changes})["benchmarks"]["sums"]
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    made = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    made.evaluate, made.samples = evaluate, lambda: read_rows(tmp_path / "eval/samples.jsonl")
+    threading.Thread(target=made.serve_forever, args=(0.01,), daemon=True).start()
+    yield made
+    made.shutdown()
+    made.server_close()
+
+
+@pytest.mark.parametrize(
+    "respond",
+    [
+        choices,
+        lambda body: choices(body, most=1),
+        lambda body: choices(body, most=3),
+        lambda body: (400, {"error": "n must be at most 2"}) if body.get("n", 1) > 2 else choices(body),
+        lambda body: (500, {"error": "Only one choice is allowed"}) if "n" in body else choices(body),
+    ],
+    ids=["grants n", "ignores n", "caps n", "refuses a large n", "fails on any n"],
+)
+def test_every_sample_arrives_once_with_a_seed_of_its_own(server, respond):
+    found = server.evaluate(respond)
+    assert (found["problems"], found["samples"], found["missing_samples"]) == (6, 8, 0)
+    assert len({row["completion"] for row in server.samples()}) == len(server.samples()) == 48
+
+
+def test_requests_spell_out_the_settings_and_run_side_by_side(server):
+    together = threading.Barrier(3, timeout=20)
+    server.evaluate(
+        lambda body: (together.wait(), choices(body))[1], system_prompt="s", thinking=False, stop="7 "
+    )
+    first = server.requests[0]
+    assert (first["path"], first["key"]) == ("/v1/chat/completions", f"Bearer {KEY}")
+    assert first["messages"][0] == {"role": "system", "content": "s"}
+    assert [first[k] for k in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")] == [
+        1,
+        1,
+        -1,
+        0,
+        1,
+    ]
+    assert (first["chat_template_kwargs"], first["stop"]) == ({"enable_thinking": False}, ["7 "])
+    assert not any("7 " in row["completion"] for row in server.samples())
+
+
+def test_a_plain_model_uses_the_completions_route(server):
+    server.evaluate(
+        lambda body: (200, {"choices": [{"text": body["prompt"]}]}), chat=False, limit=1, samples=1
+    )
+    assert (server.requests[0]["path"], server.samples()[0]["completion"]) == ("/v1/completions", "0+0=")
+
+
+def test_fields_that_a_strict_server_refuses_are_dropped_with_a_warning(server, caplog):
+    def strict(body):
+        unknown = sorted({"top_k", "min_p"} & set(body))
+        return (400, {"error": f"Unknown parameter: {unknown[0]}"}) if unknown else choices(body)
+
+    assert server.evaluate(strict)["samples"] == 8
+    assert caplog.text.count("does not accept top_k") == 1
+    assert "repetition_penalty" in server.requests[-1]
+
+
+def test_an_echoed_request_drops_no_field(server):
+    server.evaluate(
+        lambda body: (400, {"error": "n must be 1", "input": body}) if "n" in body else choices(body)
+    )
+    assert {"top_k", "seed", "generation_config"} <= set(server.requests[-1])
+
+
+def test_a_think_opened_in_a_plain_prompt(server):
+    settings = {
+        "chat": False,
+        "prompt_template": "{prompt}<think>",
+        "verifier": "math",
+        "verifier_workers": 0,
+    }
+    server.evaluate(lambda body: (200, {"choices": [{"text": r"\boxed{0}"}]}), limit=1, samples=1, **settings)
+    assert server.samples()[0]["correct"] is False
+
+
+def test_failures_are_bounded_counted_apart_and_made_up_later(server, tmp_path):
+    def faulty(body):
+        asked = body["messages"][0]["content"]
+        if asked == "0+0=":
+            return 503, {"error": f"busy, says the holder of {KEY}"}
+        return (400, {"error": "exceeds the context size"}) if asked == "0+1=" else choices(body)
+
+    found = server.evaluate(faulty, retries=2)
+    assert (found["problems"], found["left_out"], found["missing_samples"], len(server.requests)) == (
+        4,
+        2,
+        16,
+        3 + 4 + 4,
+    )
+    assert not any(KEY in path.read_text() for path in (tmp_path / "eval").iterdir())
+    found = server.evaluate(choices)
+    assert (found["problems"], found["missing_samples"], len(server.requests)) == (6, 0, 2)
+
+
+def test_a_server_that_goes_down_stops_the_evaluation_and_loses_nothing(server):
+    with pytest.raises(fgrpo.FgrpoError, match="20 requests in a row failed"):
+        server.evaluate(
+            lambda body: choices(body, 1) if len(server.requests) <= 5 else (503, {}),
+            retries=0,
+            concurrency=1,
+        )
+    assert len(server.samples()) == 5
+
+
+def test_reasoning_and_truncation(server):
+    def thinker(body):
+        done = {"message": {"reasoning_content": "maybe 1", "content": "It is 0."}, "finish_reason": "stop"}
+        return 200, {
+            "choices": [
+                done,
+                {"message": {"reasoning": r"\boxed{0}", "content": None}, "finish_reason": "length"},
+            ]
+        }
+
+    found = server.evaluate(thinker, samples=2, limit=1, verifier="math", verifier_workers=0)
+    assert [row["correct"] for row in server.samples()] == [True, False]
+    assert found["truncated"] == 1
+
+
+def test_a_greedy_server_is_noticed(server, caplog):
+    server.evaluate(lambda body: (200, {"choices": [{"message": {"content": "same"}}]}))
+    assert "seems to ignore the temperature" in caplog.text
+
+
+def test_refusals_name_the_cause_and_no_secret(server, tmp_path):
+    with pytest.raises(fgrpo.InputError, match="OPENAI_API_KEY") as refused:
+        server.evaluate(lambda body: (401, {"error": f"bad key {KEY}"}))
+    with pytest.raises(fgrpo.InputError, match="no credentials") as in_url:
+        server.evaluate(choices, endpoint=f"http://me:{KEY}@127.0.0.1:{server.server_port}/v1")
+    assert KEY not in f"{refused.value} {in_url.value}"
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(fgrpo.InputError, match="Cannot reach"):
+        server.evaluate(choices, retries=0)
+    assert not (tmp_path / "eval").exists()

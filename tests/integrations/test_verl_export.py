@@ -1,0 +1,110 @@
+"""What needs no verl. tests/integrations/test_verl.py gives exports to the real one."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+from pyarrow import parquet
+
+from fgrpo.cli.main import main
+from fgrpo.integrations.verl_export.overrides import EXPORTED, IGNORED
+from fgrpo.tasks.sources import load_problems
+from fgrpo.training.recipe import resolve_settings
+from fgrpo.training.settings import TrainSettings
+
+PAPER = Path(__file__).parents[2] / "recipes" / "paper"
+
+
+@pytest.fixture
+def export(tmp_path, sums):
+    tiny.tokenizer(chat_template="{{ messages[0].content }}").save_pretrained(tmp_path / "chat")
+
+    def run(flags):
+        usual = {
+            "--model": str(tmp_path / "chat"),
+            "--max-prompt-tokens": "99",
+            "--prompts-per-step": "4",
+            "--data": str(sums),
+        }
+        defaults = [word for flag, value in usual.items() if flag not in flags for word in (flag, value)]
+        recipe = str(PAPER / "qwen2.5-7b-cispo.yaml")
+        main(["export", recipe, "--to", "verl", "--out", str(tmp_path / "out"), *defaults, *flags.split()])
+        return tmp_path / "out"
+
+    return run
+
+
+def test_the_files(export, sums):
+    out = export("--holdout 2")
+    train, held = (parquet.read_table(out / name).to_pylist() for name in ("train.parquet", "val.parquet"))
+    assert (len(train), len(held)) == (4, 2)
+    golds = {problem.prompt: problem.answer for problem in load_problems(str(sums)).problems}
+    for row in train + held:
+        question, request = row["prompt"][0]["content"].split("\n")
+        assert row["reward_model"]["ground_truth"] == golds.pop(question)
+        assert "\\boxed{}" in request
+        assert json.loads(row["extra_info"]["fgrpo_problem"])["verifier"] == "math"
+    words = (out / "run.sh").read_text().split()
+    actor = [
+        f"actor_rollout_ref.actor.{end}"
+        for end in ("clip_ratio_low=1.0", "clip_ratio_high=5.0", "ppo_mini_batch_size=1")
+    ]
+    assert {"algorithm.adv_estimator=fgrpo", "+algorithm.focal_gamma=1.0", *actor} <= set(words)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gamma 0:1,9:0", "cannot follow a schedule"),
+        ("--mask-truncated", "mask_truncated: verl has no such setting"),
+        ("--dynamic-sampling-rounds 3", "dynamic_sampling_rounds: verl has no"),
+        ("--updates-per-step 3", "must divide"),
+        ("--model maze:small", "only in `fgrpo train`"),
+        ("--lora-rank 2 --lora-targets ${x}", "a reference to another setting"),
+        ("--no-chat", "always applies a chat template"),
+        ("--overlong-buffer 9 --overlong-penalty 2", "only the summed reward"),
+        ("--prompts-per-step 8", "a whole batch"),
+        ("--max-prompt-tokens 5", "a prompt over 5 tokens"),
+        ("--model MODEL", "has none. Set chat_template"),
+    ],
+)
+def test_refusals_leave_nothing(export, tmp_path, model_folder, capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        export(flags.replace("MODEL", str(model_folder)))
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_it_will_not_change_what_verl_would_resume(export, capsys):
+    (export("") / "checkpoints").mkdir()
+    with pytest.raises(SystemExit, match="2"):
+        export("--lr 1")
+    assert "would resume" in capsys.readouterr().err
+
+
+def test_help_lists_only_what_export_accepts(export, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    main(["export", "--help"])
+    text = capsys.readouterr().out
+    listed = {name for name in TrainSettings.model_fields if f"--{name.replace('_', '-')}" in text.split()}
+    assert listed == (EXPORTED | IGNORED) - {"chat", "dtype"}
+    assert [
+        word for word in ("maxrl", "float32", "STEP:VALUE", "maze:small", "--no-chat ") if word in text
+    ] == []
+    assert (export("--sft-steps 0 --no-mask-truncated --dtype bfloat16") / "run.sh").exists()
+
+
+def test_the_lists_name_real_settings():
+    assert set(TrainSettings.model_fields) >= EXPORTED | IGNORED
+
+
+def test_the_papers_nine_pairs_and_their_gammas():
+    recipes = [resolve_settings(path, {}, False) for path in PAPER.glob("*b-*.yaml")]
+    gammas = {(recipe.model.split("/")[1], recipe.algorithm): recipe.gamma for recipe in recipes}
+    assert len(gammas) == 9
+    assert {pair for pair, gamma in gammas.items() if gamma != 0.5} == {
+        ("Qwen2.5-7B", "cispo"),
+        ("Llama-3.2-3B-Instruct", "dapo"),
+    }
+    assert {recipe.max_new_tokens for recipe in recipes if "Qwen3" in recipe.model} == {4096}
