@@ -19,7 +19,7 @@ from fgrpo.data import limits, text
 from fgrpo.data.files import read_data_file
 from fgrpo.data.generations import read_generations
 from fgrpo.data.settings import ColumnSettings
-from fgrpo.tasks.registry import graders
+from fgrpo.tasks.registry import row_verifiers
 from fgrpo.tasks.sources import load_problems
 from fgrpo.training.recipe import read_recipe, resolve_settings
 
@@ -254,7 +254,7 @@ def test_any_rows_are_all_read_or_refused_with_a_message(tmp_path, rows, usable)
     with suppress(InputError):
         assert len(load_problems(str(path)).problems) == len(rows)
     with suppress(InputError):
-        assert len(read_generations(path, ColumnSettings(), [], None, graders())) == len(rows)
+        assert len(read_generations(path, ColumnSettings(), [], None, row_verifiers(None))) == len(rows)
 
 
 @with_files
@@ -291,7 +291,8 @@ def test_what_would_be_misread_is_not_passed_over(tmp_path, caplog):
     with pytest.raises(InputError, match="line 2: 3 cells under a header of 2"):
         load(tmp_path / "a.csv", "problem,answer,\nq,1,000")
     load(tmp_path / "a.csv", TABLE.encode() + "é,1".encode("cp1252"), encoding="cp1252")
-    assert "may mix two encodings" in caplog.text
+    load(tmp_path / "a.csv", b"problem,answer\nit\x92s,1\n" + "é,1".encode(), encoding="cp1252")
+    assert caplog.text.count("may mix two encodings") == 2
     with pytest.raises(InputError, match="messages with a role"):
         load(tmp_path / "a.jsonl", '{"prompt": [{"Role": "user", "Content": "a"}]}')
     load(tmp_path / "a.tsv", 'problem\tanswer\n"open\t5\nsecond 3"\t6')

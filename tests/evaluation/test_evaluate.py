@@ -144,3 +144,14 @@ def test_prompts_that_the_model_was_trained_on_are_reported(evaluate, model_fold
     )
     evaluate("a", model=run.model)
     assert "4 of its 6 prompts are in the model's training data" in caplog.text
+
+
+def test_a_changed_gold_is_refused_if_the_users_verifier_would_see_it(tmp_path, model_folder):
+    def run(gold, samples):
+        data = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "1+3=", "answer": gold}])
+        shared = {"model": model_folder, "data": data, "out": tmp_path / "out", "max_new_tokens": 2}
+        fgrpo.evaluate(**shared, samples=samples, verifier=lambda completion, answer: answer[0] == "f")
+
+    run("first #### 4", 1)
+    with pytest.raises(fgrpo.InputError, match="gold answers"):
+        run("other #### 4", 2)

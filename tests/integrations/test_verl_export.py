@@ -88,7 +88,7 @@ def test_help_lists_only_what_export_accepts(export, capsys, monkeypatch):
     main(["export", "--help"])
     text = capsys.readouterr().out
     listed = {name for name in TrainSettings.model_fields if f"--{name.replace('_', '-')}" in text.split()}
-    assert listed == (EXPORTED | IGNORED) - {"chat", "dtype"}
+    assert listed == EXPORTED - {"chat", "dtype"}
     assert [
         word for word in ("maxrl", "float32", "STEP:VALUE", "maze:small", "--no-chat ") if word in text
     ] == []
@@ -108,3 +108,11 @@ def test_the_papers_nine_pairs_and_their_gammas():
         ("Llama-3.2-3B-Instruct", "dapo"),
     }
     assert {recipe.max_new_tokens for recipe in recipes if "Qwen3" in recipe.model} == {4096}
+
+
+def test_a_numbers_spelling_reaches_verl(export, tmp_path):
+    golds = ["3.10", "0.12345678901234567890", "1e400", "[1.50, 2]"]
+    (tmp_path / "n.jsonl").write_text("".join(f'{{"question": "{g}?", "answer": {g}}}\n' for g in golds))
+    rows = parquet.read_table(export(f"--data {tmp_path / 'n.jsonl'}") / "train.parquet").to_pylist()
+    stored = [json.loads(row["extra_info"]["fgrpo_problem"], parse_float=str) for row in rows]
+    assert [p["raw_answer"] or p["answer"] for p in stored] == [*golds[:3], ["1.50", 2]]

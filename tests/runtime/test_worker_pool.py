@@ -121,3 +121,18 @@ def test_a_containers_quota_limits_the_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(cores.Path, "read_text", lambda _: "250000 100000")
     assert cores.available_cores() == 3
+
+
+def test_a_worker_has_our_arguments_and_survives_output_at_start_up(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('banner', end='', flush=True)")
+    monkeypatch.setattr(sys, "argv", ["train.py", "--strict"])
+    with WorkerPool([{"PYTHONPATH": str(tmp_path)}]) as pool:
+        assert pool.submit(eval, "__import__('sys').argv").result() == ["train.py", "--strict"]
+
+
+def test_queued_calls_do_not_delay_the_exit():
+    script = (
+        "import time; from fgrpo.runtime.worker_pool import WorkerPool; pool = WorkerPool([{}]); "
+        "[pool.submit(time.sleep, 3600) for _ in range(2)]"
+    )
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0

@@ -117,3 +117,18 @@ def test_the_chosen_verifier_overrides_a_rows_columns(tmp_path, model_folder, ca
     assert fgrpo.train(**job, out=tmp_path / "run", steps=1).metrics[0]["success_rate"] == 1
     main(["inspect", str(data), "--verifier", "math"])
     assert "Verifier: math" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("source", "folder"), [("aime24", "aime24"), ("maze@test", "maze")])
+def test_a_folder_beside_a_recipe_is_not_silently_passed_over(tmp_path, caplog, source, folder):
+    (tmp_path / folder).mkdir()
+    assert resolve_paths({"data": source}, tmp_path) == {"data": source}
+    assert f"pass ./{folder}." in caplog.text
+
+
+def test_a_chosen_verifier_overrides_the_error_and_verifier_columns(tmp_path):
+    rows = [{"question": "q", "final_answer": "#### 4", "error": 404, "verifier": "mine"}]
+    data = tiny.write_rows(tmp_path / "a.jsonl", rows)
+    for source, tolerance in [(str(data), 0), (f"olympiadbench={data}", 404)]:
+        (problem,) = sources.load_problems(source, verifier="math").problems
+        assert (problem.answer, problem.absolute_tolerance) == ("4", tolerance)

@@ -186,6 +186,8 @@ def test_synlogic_through_a_checkout(tmp_path, monkeypatch):
     ):
         verdicts = grade(asked, "<think>8</think>7", "8", synlogic_path=str(tmp_path))
         assert [verdict.correct for verdict in verdicts] == [True, False]
+    worked = Problem("0", "p", "7", verifier="math", raw_answer="Add them.\n#### 7")
+    assert grade(worked, "7", verifier="synlogic", synlogic_path=str(tmp_path))[0].correct
     with pytest.raises(fgrpo.InputError, match="--synlogic-path"):
         grade(asked, "7")
 

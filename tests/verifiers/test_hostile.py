@@ -136,8 +136,7 @@ def test_extraction_takes_any_text(text, finished, thinking):
             for end in ("", "</think>\\boxed{A}", "</think>\\boxed{B}")
         ]
     )
-    assert noise.correct == (noise.extracted == "A")
-    assert "a" in text.lower() or not noise.correct
+    assert noise.failure is None
     assert (chosen.correct, other.correct) == (True, False)
 
 

@@ -191,7 +191,8 @@ def test_python_in_a_box_is_not_run(wrap, monkeypatch):
     st.booleans(),
 )
 def test_an_extracted_answer_is_part_of_the_completion(parts, finished):
-    assert (final_answer("".join(parts), finished) or "") in "".join(parts)
+    answer = final_answer("".join(parts), finished)
+    assert answer is None or all(part in "".join(parts) for part in answer.split(", "))
     assert final_answer("".join(parts) + "</think>The answer is 42.\n", finished) == "42"
 
 

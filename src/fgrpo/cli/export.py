@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fgrpo.cli.flags import with_flags
-from fgrpo.integrations.verl_export.overrides import UNSUPPORTED
+from fgrpo.integrations.verl_export.overrides import IGNORED, UNSUPPORTED
 from fgrpo.training.recipe import resolve_settings
 from fgrpo.training.settings import TRAIN_SECTIONS
 
@@ -16,8 +16,8 @@ _HELP = {
 }
 
 
-# Hidden flags are still accepted, with the only value that verl supports.
-@with_flags(*TRAIN_SECTIONS, hidden={*UNSUPPORTED, "chat", "dtype"}, helps=_HELP)
+# Hidden flags are still accepted, if they have no effect in verl or have the only value that it supports.
+@with_flags(*TRAIN_SECTIONS, hidden={*UNSUPPORTED, *IGNORED, "chat", "dtype"}, helps=_HELP)
 def export(recipe: Path | None = None, /, *, to: Literal["verl"], **settings: Any) -> None:
     """Write the data and the launch script that run a recipe's experiment in verl.
 

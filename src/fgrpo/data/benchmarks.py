@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from fgrpo.data.layouts import stated_error
 from fgrpo.data.problem import Problem
 
 _BOXED = "{prompt}\nReason step by step, and put the final answer in \\boxed{}."
@@ -12,9 +13,12 @@ class Benchmark:
     suite: str
     hub: str
     tolerance: float = 0.0
+    states_errors: bool = False  # its rows' own tolerances apply, whichever verifier the user chose
 
     def apply(self, problem: Problem) -> Problem:
         """Return the problem with this benchmark's tolerance and prompt template."""
+        if self.states_errors:
+            problem = replace(problem, absolute_tolerance=stated_error(problem.row))
         template = None
         # Chat messages, as in verl's layout, already include their own instruction.
         if self.suite == "math" and isinstance(problem.prompt, str):
@@ -29,7 +33,7 @@ BENCHMARKS = {
     "amc23": Benchmark("math", "math-ai/amc23@test"),
     "math500": Benchmark("math", "HuggingFaceH4/MATH-500@test"),
     "minerva": Benchmark("math", "math-ai/minervamath@test", tolerance=0.01),  # its golds are rounded
-    "olympiadbench": Benchmark("math", "Hothan/OlympiadBench:OE_TO_maths_en_COMP@train"),
+    "olympiadbench": Benchmark("math", "Hothan/OlympiadBench:OE_TO_maths_en_COMP@train", states_errors=True),
     "ifeval": Benchmark("ood", "google/IFEval@train"),
     "gpqa_diamond": Benchmark("ood", "Idavidrein/gpqa:gpqa_diamond@train"),
     "synlogic": Benchmark("ood", "MiniMaxAI/SynLogic:easy@validation"),

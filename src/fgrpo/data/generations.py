@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import pairwise
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fgrpo.data.files import collect_rows, read_data_file
-from fgrpo.data.layouts import Columns, Layout, Row, cell, detect_layout, known_names
+from fgrpo.data.layouts import Columns, Layout, Row, RowVerifiers, cell, detect_layout, known_names
 from fgrpo.data.problem import Problem
 from fgrpo.data.settings import ColumnSettings
 from fgrpo.errors import InputError, error_location
@@ -38,7 +38,7 @@ def read_generations(
     named: ColumnSettings,
     completion_columns: Sequence[str],
     data: Sequence[Problem] | None,
-    row_verifiers: Collection[str] | None,
+    row_verifiers: RowVerifiers,
 ) -> list[Generation]:
     if not path.is_file():
         raise InputError(f"There is no file {str(path)!r}.")

@@ -4,7 +4,7 @@ import random
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from fgrpo.data import limits
 from fgrpo.data.problem import Messages, Problem
@@ -29,6 +29,13 @@ _IDS = ("problem_id", "id", "unique_id", "key", "idx", "record id", "extra_info.
 _OPTIONS = ("correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3")
 
 
+class RowVerifiers(NamedTuple):
+    """What a row may say about how it is graded."""
+
+    names: Collection[str]  # the verifiers that it may name
+    overridden: bool  # as by --verifier: its `error` column and any other name are then ignored
+
+
 @dataclass(frozen=True)
 class Layout:
     prompt: str | None
@@ -43,12 +50,7 @@ class Layout:
         ids = f"id from {self.id!r}" if self.id else "rows numbered from 0"
         return f"prompt from {self.prompt!r}, {answer}, {ids}"
 
-    def read(self, row: Row, index: int, row_verifiers: Collection[str] | None) -> Problem:
-        """Turn a row into a problem.
-
-        `row_verifiers` has the verifiers that a row may name. It is None if the row does not decide how it
-        is graded, as under `--verifier`, and its `verifier` and `error` columns may then hold anything.
-        """
+    def read(self, row: Row, index: int, row_verifiers: RowVerifiers) -> Problem:
         name = as_text(cell(row, self.id)) or str(index)
         prompt = _prompt(cell(row, self.prompt), self.prompt) if self.prompt else ""
         options = [as_text(cell(row, column)) for column in self.options]
@@ -63,8 +65,9 @@ class Layout:
         verifier = _verifier(row, row_verifiers) or ("math" if answer else None)
         if verifier not in ("math", "choice"):
             answer = as_text(value) or None  # a box or #### marks the final answer only in math
-        tolerance = _stated_error(row, strict=row_verifiers is not None)
-        raw = None if value == answer else value
+        tolerance = 0.0 if row_verifiers.overridden else stated_error(row)
+        raw = value if isinstance(value, list | Mapping | str) else as_text(value) or None
+        raw = None if raw == answer else raw
         return Problem(name, prompt, answer, row, verifier, absolute_tolerance=tolerance, raw_answer=raw)
 
 
@@ -117,16 +120,16 @@ def _check_length(part: str, texts: Sequence[str]) -> None:
         raise InputError(f"the {part} is over {limits.FIELD_LENGTH:,} characters long, which is the limit.")
 
 
-def _verifier(row: Row, allowed: Collection[str] | None) -> str | None:
+def _verifier(row: Row, allowed: RowVerifiers) -> str | None:
     """Choose the built-in verifier for one row, so that a file may mix benchmarks."""
     if named := cell(row, "verifier"):
-        if allowed is not None and not (isinstance(named, str) and named in allowed):
+        if isinstance(named, str) and named in allowed.names:
+            return named
+        if not allowed.overridden:
             raise InputError(
-                f"its verifier is {named!r:.60}, but a row may name only {', '.join(allowed)}. "
+                f"its verifier is {named!r:.60}, but a row may name only {', '.join(allowed.names)}. "
                 "Pass --verifier to ignore that column."
             )
-        if isinstance(named, str):
-            return named
     if row.get("instruction_id_list"):
         return "ifeval"
     if cell(row, "metadata.source_dataset"):
@@ -135,7 +138,7 @@ def _verifier(row: Row, allowed: Collection[str] | None) -> str | None:
     return "synlogic" if isinstance(extra, Mapping) and "game_data_str" in extra else None
 
 
-def _stated_error(row: Row, strict: bool) -> float:
+def stated_error(row: Row) -> float:
     """OlympiadBench gives some answers an absolute tolerance, or one for each of their parts."""
     if "final_answer" not in row:
         return 0.0
@@ -144,11 +147,9 @@ def _stated_error(row: Row, strict: bool) -> float:
             (float(part) for part in as_text(row.get("error")).split(",") if part.strip()), default=0.0
         )
     except ValueError:
-        if not strict:
-            return 0.0
         raise InputError(
             f"its 'error' column is read as the tolerance of 'final_answer', but holds {row['error']!r:.60}. "
-            "Pass --verifier to ignore an error that is not a number."
+            "Pass --verifier to ignore that column."
         ) from None
 
 

@@ -1,13 +1,13 @@
 """Read a set of problems from a file, a dataset folder or a hub dataset."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from fgrpo.data.audit import findings
 from fgrpo.data.files import Rows, collect_rows, is_data_file, is_table, read_data_file
-from fgrpo.data.layouts import Columns, detect_layout, known_names
+from fgrpo.data.layouts import Columns, RowVerifiers, detect_layout, known_names
 from fgrpo.data.problem import ProblemSet
 from fgrpo.data.settings import ColumnSettings
 from fgrpo.errors import InputError, describe_error, error_location
@@ -16,8 +16,8 @@ from fgrpo.runtime.hub import advice
 NAME_CONFIG_SPLIT = re.compile(r"(?P<name>[^:@]+)(?::(?P<config>[^@]*))?(?:@(?P<split>.+))?")
 
 
-def read_problems(source: str, named: ColumnSettings, row_verifiers: Collection[str] | None) -> ProblemSet:
-    """Read every row of the source. `Layout.read` describes `row_verifiers`."""
+def read_problems(source: str, named: ColumnSettings, row_verifiers: RowVerifiers) -> ProblemSet:
+    """Read every row of the source."""
     rows = collect_rows(source, _rows(source, named))
     columns = Columns([row for _, row in rows])
     with error_location(source):

@@ -49,15 +49,14 @@ def _decode(path: Path, code_page: str | None) -> Iterator[tuple[str, str]]:
 
 def _needs_code_page(path: Path) -> bool:
     """One `encoding` setting covers all of a command's files, so it must not garble those in Unicode."""
-    ascii_so_far = True
+    invalid = multibyte = False
     for encoding, chunk in _decode(path, None):
-        valid, *invalid = _UNDECODED.split(chunk, maxsplit=1)
-        ascii_so_far &= valid.isascii()
-        if invalid and encoding == "utf-8":
-            if not ascii_so_far:
-                log.warning("%s starts as UTF-8 and may mix two encodings. It is read as --encoding.", path)
-            return True
-    return False
+        valid, count = _UNDECODED.subn("", chunk)
+        invalid |= count > 0 and encoding == "utf-8"
+        multibyte |= not valid.isascii()
+    if invalid and multibyte:
+        log.warning("%s is partly valid UTF-8 and may mix two encodings. It is read as --encoding.", path)
+    return invalid
 
 
 def check_expansion(path: Path, size: int, stored: int) -> None:

@@ -26,6 +26,7 @@ from fgrpo.rollout.settings import DEFAULT_NEW_TOKENS
 from fgrpo.runtime.distributed import Distributed, init_distributed
 from fgrpo.runtime.progress import progress
 from fgrpo.runtime.signals import handle_sigterm
+from fgrpo.runtime.user_code import PYTHON_FUNCTION_PREFIX, is_function_spec
 from fgrpo.storage.files import append_rows, truncate, write_rows
 from fgrpo.storage.folders import lock_output_dir, write_config
 from fgrpo.tasks.paths import resolve_paths
@@ -79,7 +80,7 @@ def _run_main(
         stored = resume.read_stored_samples(folder, config["extended_at"], counter)
         if config["extended_at"] is None:
             config["extended_at"] = stored.size
-        # The requests are those made when this number of samples was first asked for, to get the same waves.
+        # Rebuild the original requests, so that a resumed evaluation decodes the same batches.
         requests = [
             sample_request(
                 name,
@@ -118,9 +119,15 @@ def _prepare(folder: Path, settings: EvalSettings) -> tuple[EvalSettings, dict[s
     if stored and "extract_gold" not in settings.model_fields_set:
         defaults["extract_gold"] = stored_extract_gold(stored)
     settings = settings.model_copy(update=defaults)
+    custom = settings.verifier or ""
+    raw_gold = not settings.extract_gold and (
+        is_function_spec(custom) or custom.startswith(PYTHON_FUNCTION_PREFIX)
+    )
     config = {
         **settings.model_dump(),
-        "benchmarks": {name: resume.describe_problems(problems) for name, problems in benchmarks.items()},
+        "benchmarks": {
+            name: resume.describe_problems(problems, raw_gold) for name, problems in benchmarks.items()
+        },
         "weights": None if settings.endpoint else weights_fingerprint(settings.model),
         "extended_at": 0,
     }

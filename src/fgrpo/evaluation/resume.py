@@ -43,9 +43,13 @@ def stored_config(folder: Path) -> dict[str, Any] | None:
     return config
 
 
-def describe_problems(problems: Sequence[Problem]) -> dict[str, Any]:
-    """Return what `config.yaml` records about a benchmark, so that a later change can be detected."""
-    content = ascii([(problem.id, problem.prompt, problem.answer, problem.verifier) for problem in problems])
+def describe_problems(problems: Sequence[Problem], raw_gold: bool) -> dict[str, Any]:
+    """Return what `config.yaml` records about a benchmark, so that a later change can be detected.
+
+    `raw_gold` says that the verifier receives each gold answer as the data has it.
+    """
+    golds = [problem.attempt().answer if raw_gold else problem.answer for problem in problems]
+    content = ascii([(p.id, p.prompt, gold, p.verifier) for p, gold in zip(problems, golds, strict=True)])
     return {
         "fingerprint": hashlib.sha256(content.encode()).hexdigest(),
         "rules": {"template": problems[0].template, "tolerance": problems[0].tolerance},
@@ -75,7 +79,7 @@ def continued_config(
         )
         raise InputError(
             f"Cannot continue {folder}: the problems are not those that it began with: "
-            f"{changes or 'their prompt template or grading rules differ'}."
+            f"{changes or 'their gold answers, prompt template or grading rules differ'}."
         )
     extended_at = None if config["samples"] > stored["samples"] else stored.get("extended_at", 0)
     return {**config, "samples": max(config["samples"], stored["samples"]), "extended_at": extended_at}

@@ -45,7 +45,7 @@ def score(generations: Path, **values: Any) -> dict[str, Any]:
         if settings.data:
             name, data = _load_data(settings.data, settings.encoding, settings.verifier)
         # With --data, the problems decide how a row is graded, and its own columns do not.
-        allowed = None if data else row_verifiers(settings.verifier)
+        allowed = row_verifiers(data or settings.verifier)
         columns = settings.section(ColumnSettings)
         rows = read_generations(generations, columns, settings.completion_column, data, allowed)
         if unmatched := [row.place for row in rows if row.problem is None]:

@@ -74,7 +74,9 @@ def compute_score(
     extra = dict(extra_info or {})
     known = extra.pop("fgrpo_rollout", {})  # from our reward manager
     if "fgrpo_problem" in extra:  # as `fgrpo export` stores it
-        problem = Problem(**json.loads(extra["fgrpo_problem"]))
+        from fgrpo.verifiers.gold import WrittenFloat
+
+        problem = Problem(**json.loads(extra["fgrpo_problem"], parse_float=WrittenFloat))
     else:
         row = {
             "data_source": data_source,

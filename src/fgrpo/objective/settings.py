@@ -129,7 +129,7 @@ def describe_method(
     name = _METHOD_NAMES.get(algorithm, algorithm.upper())
     rule = f" The advantage rule is {advantage}." if advantage else ""
     if gamma == 0:
-        return f"plain {name}, without the focal weight (gamma 0).{rule}"
+        return f"{'' if advantage else 'plain '}{name}, without the focal weight (gamma 0).{rule}"
     focal = f"F-{name}, which is " if algorithm in _FOCAL else ""
     value = gamma if isinstance(gamma, str) else f"{gamma:g}"
     return f"{focal}{name} with the focal weight at gamma {value}.{rule} For plain {name}, {turn_off}."

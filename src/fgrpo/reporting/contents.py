@@ -136,7 +136,7 @@ def _add_sections(contents: Contents) -> None:
                 f"{label} against {contents.base}: {note}." for note in mismatches(base, evaluation)
             ]
         for name, members in evaluation.scopes.items():
-            # A suite with other members is another average, and gets its own section.
+            # A suite with different benchmarks has a different mean, so it gets its own section.
             section = sections.setdefault((name, *members), Section(name, members))
             section.figures[label] = summary["suites" if len(members) > 1 else "benchmarks"][name]
             if evaluation is base or contents.base not in section.figures:

@@ -27,7 +27,7 @@ _SETTINGS = (
 
 def write_page(contents: Contents, path: Path) -> None:
     names = dict.fromkeys([*contents.evaluations, *contents.runs])
-    # Grey marks a base, and there is none in a report on one thing.
+    # Grey is reserved for the base model, which a report on a single folder does not have.
     colours = {name: figures.colour(number + (len(names) == 1) * 2) for number, name in enumerate(names)}
     page = (
         templates()

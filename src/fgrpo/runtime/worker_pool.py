@@ -4,26 +4,27 @@ Each worker is a new interpreter in its own process group. multiprocessing's sta
 `spawn` runs the user's script again in every worker, and `fork` is unsafe once torch has started threads.
 """
 
+import json
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Self
 
 from fgrpo.errors import describe_error
+from fgrpo.runtime.process_group import ProcessGroup
 from fgrpo.runtime.signals import defer_signals
 
-_POSIX = os.name == "posix"
-_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _serve; _serve()"
-# Its input ends when the pool's process dies, even by SIGKILL. A thread in the worker could not do this job,
-# because no thread runs while the worker is inside a long C call.
-_WATCHDOG = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:], sys.argv[:] = json.loads(sys.stdin.buffer.readline()); "
+    f"from {__name__} import _serve; _serve()"
+)
+_READY = b"fgrpo worker ready\n"  # anything before it was printed while the interpreter started
 
 
 class WorkerError(Exception):
@@ -44,10 +45,11 @@ class WorkerPool:
         self, environments: Sequence[Mapping[str, str]], initializer: Callable[[], object] | None = None
     ) -> None:
         self._workers = [_Worker(environment, initializer) for environment in environments]
-        self._idle: SimpleQueue[_Worker] = SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(len(self._workers))
+        self._calls: SimpleQueue[tuple[Future[Any], tuple[Any, ...], float | None] | None] = SimpleQueue()
+        # At exit, a ThreadPoolExecutor would first work through its whole queue.
+        self._threads = [threading.Thread(target=self._feed, args=(w,), daemon=True) for w in self._workers]
+        for thread in self._threads:
+            thread.start()
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +59,11 @@ class WorkerPool:
 
     def submit(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Future[Any]:
         """Queue a call. Its future raises what the function raised, or `WorkerError`."""
-        return self._threads.submit(self._call, (function, args), timeout)
+        if self._workers[0].closed:
+            raise WorkerError("the pool is closed")
+        future: Future[Any] = Future()
+        self._calls.put((future, (function, args), timeout))
+        return future
 
     def terminate(self) -> None:
         """Send SIGTERM to the workers and wait for their calls to end, so that they can save their work."""
@@ -71,19 +77,23 @@ class WorkerPool:
             worker.reap()
 
     def _stop(self, send_signal: Callable[["_Worker"], None]) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             with worker.lock:
                 worker.closed = True
                 send_signal(worker)
-        self._threads.shutdown()
+            self._calls.put(None)
+        for thread in self._threads:
+            thread.join()
 
-    def _call(self, call: tuple[Any, ...], timeout: float | None) -> Any:
-        worker = self._idle.get()
-        try:
-            return worker.call(call, timeout)
-        finally:
-            self._idle.put(worker)
+    def _feed(self, worker: "_Worker") -> None:
+        for future, call, timeout in iter(self._calls.get, None):
+            if worker.closed:
+                future.cancel()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(worker.call(call, timeout))
+                except BaseException as error:
+                    future.set_exception(error)
 
 
 class _Worker:
@@ -91,52 +101,46 @@ class _Worker:
 
     def __init__(self, environment: Mapping[str, str], initializer: Callable[[], object] | None) -> None:
         self._environment, self._initializer = environment, initializer
-        self._process: Any = None
-        self._watchdog: Any = None
+        self._group: Any = None
         self.lock = threading.RLock()
         self.closed = False
 
     def call(self, call: tuple[Any, ...], timeout: float | None) -> Any:
-        if self._process is None or self._process.poll() is not None:
+        if self._group is None or self._group.process.poll() is not None:
             self._start()
         return self._exchange(call, timeout)
 
     def terminate(self) -> None:
-        if self._process:
-            self._process.terminate()
+        if self._group:
+            self._group.process.terminate()
 
     def kill(self) -> None:
         with self.lock:
-            if self._watchdog:
-                with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
-                    os.killpg(self._watchdog.pid, signal.SIGKILL)
-            if self._process:
-                self._process.kill()
+            if self._group:
+                self._group.kill()
 
     def reap(self) -> int | None:
         """Kill what is left of the process group, and return the worker's exit status."""
         with self.lock:
-            self.kill()
-            process, watchdog, self._process, self._watchdog = self._process, self._watchdog, None, None
-        for ended in filter(None, (process, watchdog)):
-            with suppress(BrokenPipeError), ended:  # closes its pipes and waits for it
-                pass
-        return process and process.wait()
+            group, self._group = self._group, None
+        return group and group.close()
 
     def _start(self) -> None:
         self.reap()
         with self.lock:
             if self.closed:
                 raise WorkerError("the pool is closed")
-            if _POSIX:
-                self._watchdog = subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, process_group=0)
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, *sys.path],
+            self._group = ProcessGroup(
+                [sys.executable, "-c", _BOOTSTRAP],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={**os.environ, **self._environment},
-                process_group=self._watchdog and self._watchdog.pid,
             )
+        process = self._group.process
+        with suppress(OSError):  # if it has died, the first call says so
+            process.stdin.write(json.dumps([sys.path, sys.argv], default=str).encode() + b"\n")
+            process.stdin.flush()
+            any(line.endswith(_READY) for line in process.stdout)
         try:
             self._exchange((self._initializer or os.getpid, ()), None)
         except WorkerError:
@@ -156,13 +160,13 @@ class _Worker:
         if timeout:
             timer.start()
         try:
-            pickle.dump(message, self._process.stdin)
-            self._process.stdin.flush()
-            reply = pickle.load(self._process.stdout)
+            pickle.dump(message, self._group.process.stdin)
+            self._group.process.stdin.flush()
+            reply = pickle.load(self._group.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             reply = None
             with suppress(subprocess.TimeoutExpired):  # its pipes close just before it has an exit status
-                self._process.wait(1)
+                self._group.process.wait(1)
         if timeout:
             timer.cancel()
             timer.join()
@@ -183,8 +187,10 @@ def _serve() -> None:
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, 0)
     os.dup2(2, 1)  # what a user's function prints must not mix with the command's results
-    if _POSIX:  # a forked child that kept this pipe open would hide the worker's death
+    if os.name == "posix":  # a forked child that kept this pipe open would hide the worker's death
         os.register_at_fork(after_in_child=lambda: os.dup2(null, replies.fileno(), inheritable=False))
+    replies.write(_READY)
+    replies.flush()
     while calls.peek(1):
         message = pickle.load(calls)
         try:

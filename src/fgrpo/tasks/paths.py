@@ -8,7 +8,7 @@ from typing import Any
 
 from fgrpo.runtime.user_code import is_function_spec
 from fgrpo.tasks.registry import task_model
-from fgrpo.tasks.sources import is_built_in
+from fgrpo.tasks.sources import is_built_in, warn_if_shadowed
 
 # The settings that may hold a path, each with a test of whether a value may be one.
 _MAY_BE_PATH: dict[str, Callable[[str], bool]] = {
@@ -17,7 +17,7 @@ _MAY_BE_PATH: dict[str, Callable[[str], bool]] = {
     **dict.fromkeys(["model", "base_model"], lambda value: task_model(value) is None),
     **dict.fromkeys(["chat_template", "synlogic_path", "rare_trajectories"], bool),
 }
-# Stored results hold these as given, even where they name a model's folder, and must still match.
+# The first release stored these names unresolved, even as model folders, and its configs must still match.
 _NEVER_RESOLVED = ("math", "ood", "maze")
 _DECORATED = re.compile(r"([\w-]+=)?(.+?)((?<=\.py):\w+|@\w+)?")  # NAME=FILE, FILE.py:FUNCTION, FOLDER@SPLIT
 
@@ -28,6 +28,8 @@ def resolve_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def resolve(key: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [resolve(key, item) for item in value]
+        if key in ("data", "eval_data") and isinstance(value, str) and folder.resolve() != Path.cwd():
+            warn_if_shadowed(value, folder)  # loading the source checks the current folder
         if value in _NEVER_RESOLVED:
             return value
         if isinstance(value, Path) or (isinstance(value, str) and _MAY_BE_PATH[key](value)):

@@ -1,7 +1,6 @@
 """Every generated task and built-in verifier, by name. To add a task, add it to `TASKS`."""
 
-from collections.abc import Collection
-
+from fgrpo.data.layouts import RowVerifiers
 from fgrpo.tasks.maze import MazeTask
 from fgrpo.tasks.reasoning_gym import ReasoningGymTask
 from fgrpo.tasks.task import Task
@@ -26,9 +25,9 @@ def create_verifier(settings: VerifierSettings, function: RewardFunction | None 
     return Verifier(settings, graders(), function)
 
 
-def row_verifiers(chosen: str | None) -> Collection[str] | None:
-    """Return the verifiers that a data row may name, or None if the user's choice overrides the rows."""
-    return None if chosen else graders()
+def row_verifiers(overridden: object) -> RowVerifiers:
+    """`overridden` is whatever decides the grading in place of the rows, such as the user's verifier."""
+    return RowVerifiers(graders(), bool(overridden))
 
 
 def task_model(model: str) -> tuple[Task, str] | None:

@@ -40,6 +40,13 @@ def is_built_in(source: str) -> bool:
     return source in BENCHMARKS or source in SUITES or task_source(source) is not None
 
 
+def warn_if_shadowed(source: str, folder: Path) -> None:
+    """Warn if a built-in source has the name of something in `folder`."""
+    name = _LABEL.sub("", source).partition("@")[0]
+    if is_built_in(source) and (folder / name).exists():
+        log.warning("%r means the built-in source. To read the local path, pass ./%s.", source, name)
+
+
 def load_problems(
     source: str, columns: ColumnSettings | None = None, split: str = "train", verifier: str | None = None
 ) -> ProblemSet:
@@ -69,9 +76,8 @@ def load_benchmarks(
             return generated.task.load(generated.spec, generated.split or split)
         return read_problems(place, columns or ColumnSettings(), row_verifiers(verifier))
 
+    warn_if_shadowed(source, Path())
     exists = Path(source).exists()
-    if exists and is_built_in(source):
-        log.warning("%r means the built-in source. To read the local path, pass ./%s.", source, source)
     name, _, place = source.partition("=") if _LABEL.match(source) and not exists else (source, "", "")
     if name in SUITES:
         return {member: _benchmark(member, found, load) for member, found in _members(name, place).items()}

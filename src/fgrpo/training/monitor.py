@@ -108,7 +108,7 @@ class Monitor:
         """Drop the log rows after `step`, and return whether that step has been evaluated."""
         folder = self.folder
         logs = [folder.evals] * bool(self.held_out) + [folder.forgetting] * bool(self.rare_nll_rise)
-        # Only the last step's evaluation must be stored in full, since a later one replaces any other.
+        # heldout/latest must match only at the final step, because an earlier one is overwritten later.
         lost = step == self.steps and self.held_out and folder.evaluated_step() != step
         evaluated = folder.begun and not lost and all(last_step(path, step) == step for path in logs)
         for path in folder.logs:

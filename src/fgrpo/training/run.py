@@ -95,17 +95,23 @@ def _checked_manifest(data: Data, folder: RunFolder, distributed: Distributed) -
 def _train(setup: RunSetup, rule: Rule, store_config: Callable[[], None]) -> Run:
     """The config is stored as late as possible, so that a run that is refused leaves nothing behind."""
     folder, policy = setup.folder, setup.policy
+    _fine_tune(setup, store_config)
+    trainer = setup.trainer(rule)
+    store_config()
+    trainer.run(partial(_save_model, folder, policy, trainer.settings.steps))
+    return Run(folder.path, folder.model, trainer.monitor.metrics, trainer.monitor.evals)
+
+
+def _fine_tune(setup: RunSetup, store_config: Callable[[], None]) -> None:
+    """Run any supervised warm-up. Its optimizer's memory is freed on return."""
+    folder = setup.folder
     if sft := setup.sft_trainer():
         store_config()
         sft.run(folder.sft_checkpoints)
         if setup.distributed.is_main:
             with defer_signals(), atomic_directory(folder.sft_model) as draft:
-                save_policy(policy, draft)
+                save_policy(setup.policy, draft)
             discard(folder.sft_checkpoints)
-    trainer = setup.trainer(rule)
-    store_config()
-    trainer.run(partial(_save_model, folder, policy, trainer.settings.steps))
-    return Run(folder.path, folder.model, trainer.monitor.metrics, trainer.monitor.evals)
 
 
 def _save_model(folder: RunFolder, policy: Policy, steps: int) -> None:

@@ -53,7 +53,7 @@ class SFTTrainer:
                     checkpoints.save(TrainerState(done, order.state_dict()))
             raise
 
-    @explain_out_of_memory("warming up", "Lower micro_batch_tokens.")
+    @explain_out_of_memory("running supervised fine-tuning", "Lower micro_batch_tokens.")
     def _backward(self, problems: Sequence[Problem], step: int) -> float:
         """Back-propagate the mean NLL of one random solution per problem, and return this rank's part."""
         rng = np.random.default_rng((self.seed, SeedPurpose.DEMONSTRATIONS, step))

@@ -45,6 +45,10 @@ class SynLogicGrader(Grader):
     def from_settings(cls, settings: VerifierSettings) -> Self:
         return cls(settings.synlogic_path)
 
+    def read_gold(self, attempt: Attempt) -> str | None:
+        as_math = attempt.verifier in (None, "math", "choice")
+        return self._math.read_gold(attempt) if as_math else super().read_gold(attempt)
+
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         return [self._grade(a) if _task(a) in self._verifiers else self._math.grade([a])[0] for a in attempts]
 

@@ -4,7 +4,6 @@ import json
 import logging
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +30,7 @@ from fgrpo.storage.folders import lock_output_dir, write_config
 from fgrpo.tasks.registry import create_verifier
 from fgrpo.training.data import completion_limit, drop_long_prompts, drop_ungradable, load_data
 from fgrpo.training.settings import TrainSettings
+from fgrpo.verifiers.gold import WrittenFloat
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ def _rows(problems: Sequence[Problem], source: str, settings: PromptSettings) ->
                 f"{source}: problem {problem.id} ends with an assistant message, which verl cannot continue."
             )
         # As one string, because Parquet would force every row's columns into one shape.
-        whole = json.dumps(asdict(problem), default=str)
+        whole = _json(vars(problem))
         rows.append(
             {
                 "data_source": source_name(source),
@@ -125,6 +125,15 @@ def _rows(problems: Sequence[Problem], source: str, settings: PromptSettings) ->
             }
         )
     return rows
+
+
+def _json(value: Any) -> str:
+    """Like `json.dumps`, but a number keeps its spelling, so that the answer 3.10 does not become 3.1."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{json.dumps(str(key))}: {_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_json, value)) + "]"
+    return value.text if isinstance(value, WrittenFloat) else json.dumps(value, default=str)
 
 
 def _renderer(settings: TrainSettings) -> PromptRenderer | None:
