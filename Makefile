@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 VERL_NEEDS := 'transformers<5.11' ray 'tensordict<=0.10' omegaconf hydra-core codetiming orjson torchdata \
 	aiohttp pandas pillow fastapi uvicorn cachetools
 
-.PHONY: bench demo install lint test test-all
+.PHONY: bench demo gpu-check install lint test test-all
 
 demo: install
 	$(BIN)/fgrpo demo
@@ -14,6 +14,10 @@ install: .venv/.installed
 
 bench: .venv/.installed-dev
 	PYTHONPATH=benchmarks $(BIN)/python -m speed $(ARGS)
+
+# It installs nothing, so that it needs no network. Run `make install` first, or use your own environment.
+gpu-check:
+	PYTHONPATH=benchmarks $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m gpu_check $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,1 +1,1 @@
-"""`make bench`: our trainer and sampler beside TRL's. docs/performance.md has the method."""
+"""`make bench`: our trainer and sampler beside TRL's, and with vLLM. docs/performance.md has the method."""

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -64,7 +65,8 @@ def fastest(workload: Workload, tried: list[Record]) -> Record:
 
 def race(workload: Workload, options: Record) -> Record:
     rate, steps = matrix_rate(), []
-    with closing(Engine("ours", workload)) as ours, closing(Engine("peer", workload, **options)) as peer:
+    rival = ("ours", replace(workload, vllm=None)) if workload.vllm else ("peer", workload)
+    with closing(Engine("ours", workload)) as ours, closing(Engine(*rival, **options)) as peer:
         for _ in range(workload.steps):
             steps.append({"ours": ours.step(), "peer": peer.step()})
             print(f"{workload.name}: {steps[-1]}", file=sys.stderr)
@@ -86,15 +88,17 @@ def rows(name: str, result: Record) -> list[str]:
     lines = []
     for side in ("peer", "ours"):
         records = [step[side] for step in steps]
-        seconds, verifying, updating, active, length = (
+        seconds, verifying, updating, syncing, active, length = (
             fmean(record.get(key, 0) for record in records)
-            for key in ("seconds", "verifying", "updating", "active", "length")
+            for key in ("seconds", "verifying", "updating", "syncing", "active", "length")
         )
         options = ", ".join(f"{key} {value}" for key, value in result["peer_options"].items())
+        engines = ("fgrpo, local", "fgrpo, vLLM") if name.endswith("-vllm") else (options, "fgrpo")
         cells = [
-            *((name, options) if side == "peer" else ("", "fgrpo")),
-            *(f"{value:.3g}" for value in (seconds, seconds - verifying - updating)),
+            *((name, engines[0]) if side == "peer" else ("", engines[1])),
+            *(f"{value:.3g}" for value in (seconds, seconds - verifying - updating - syncing)),
             *(f"{value:.2f}" for value in (verifying, updating)),
+            f"{syncing:.2f} ({syncing / seconds:.1%})" if syncing else "",
             f"{active:.0%}" if updating else "",
             f"{length:.1f}",
             f"{records[-1]['memory'] / 1e9:.2f}",
@@ -135,10 +139,17 @@ def main() -> None:
     parser.add_argument(
         "--micro-batch", type=int, help="TRL's, in place of the fastest; smaller saves memory"
     )
+    parser.add_argument(
+        "--vllm",
+        default=os.environ.get("FGRPO_VLLM"),
+        help="vLLM's command, which adds the workloads gsm8k-vllm and gsm8k-all-active-vllm",
+    )
     parser.add_argument("--steps", type=int, help="in place of each workload's own")
     arguments = parser.parse_args()
     out = arguments.out
-    known = workloads(arguments.model, arguments.gsm8k, str(out / "maze" / "model"))
+    known = workloads(arguments.model, arguments.gsm8k, str(out / "maze" / "model"), arguments.vllm)
+    if not arguments.vllm:
+        print("Skipping the workloads with vLLM; see --vllm.", file=sys.stderr)
     if unknown := set(arguments.names) - set(known):
         parser.error(f"the workloads are {', '.join(known)}, not {', '.join(unknown)}")
     out.mkdir(parents=True, exist_ok=True)
@@ -150,24 +161,21 @@ def main() -> None:
     for workload in with_data([known[name] for name in arguments.names or known]):
         if workload.name == "maze":
             fgrpo.train(out=out / "maze", resume=True, **demo.SHARED, **demo.SFT)
-        # TRL does the same work whatever the verdicts.
-        alike = known[workload.name.removesuffix("-all-active")]
-        tried = stored_trials(out / f"{alike.name}-trials.json", alike, machine)
-        chosen = (
-            {"micro_batch": arguments.micro_batch}
-            if arguments.micro_batch and not workload.evaluation
-            else {}
-        )
-        result = race(
-            replace(workload, steps=arguments.steps or workload.steps), fastest(workload, tried) | chosen
-        )
+        options = {}
+        if not workload.vllm:
+            # TRL does the same work whatever the verdicts.
+            alike = known[workload.name.removesuffix("-all-active")]
+            options = fastest(workload, stored_trials(out / f"{alike.name}-trials.json", alike, machine))
+            if arguments.micro_batch and not workload.evaluation:
+                options["micro_batch"] = arguments.micro_batch
+        result = race(replace(workload, steps=arguments.steps or workload.steps), options)
         (out / f"{workload.name}.json").write_text(json.dumps(result, indent=1))
         lines += rows(workload.name, result)
 
     print(f"{machine}; {result['matrix_rate'] / 1e9:.0f} GFLOP/s\n")
-    print("| Workload | Engine | Step, s | Sampling | Verifying | Updating ", end="")
+    print("| Workload | Engine | Step, s | Sampling | Verifying | Updating | Syncing ", end="")
     print("| Active | Length | Peak GB | Floors | Ratio |")
-    print("|---" * 11 + "|", *lines, sep="\n")
+    print("|---" * 12 + "|", *lines, sep="\n")
 
 
 if __name__ == "__main__":

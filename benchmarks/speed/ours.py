@@ -9,6 +9,7 @@ import fgrpo
 from fgrpo.model.loading import load_policy
 from fgrpo.model.prompts import PromptRenderer
 from fgrpo.model.settings import PromptSettings, RuntimeSettings
+from fgrpo.rollout.main_process import MainProcessSampler
 from fgrpo.storage.files import read_rows
 from fgrpo.tasks.sources import load_problems
 from fgrpo.training.learner import Learner
@@ -43,10 +44,13 @@ def train(clock: Clock, workload: Workload) -> None:
             return update(learner, batch, step)
 
     Trainer.step, Learner.update = timed_step, timed_update
+    clock.time(MainProcessSampler, "sync", "syncing")
+    engine = {"engine": "vllm", "vllm_command": workload.vllm} if workload.vllm else {}
     _time_verifier(clock)
     with TemporaryDirectory() as out:
         fgrpo.train(
             **_settings(workload, out),
+            **engine,
             prompts_per_step=workload.prompts,
             group_size=workload.group_size,
             verifier=alternating if workload.all_active else None,

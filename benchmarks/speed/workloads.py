@@ -26,6 +26,7 @@ class Workload:
     micro_batches: tuple[int, ...]  # the sizes that TRL tries; in an evaluation, `generate`'s batch sizes
     all_active: bool = False
     evaluation: bool = False
+    vllm: str | None = None  # vLLM's command; the comparison is then with our own decoder, and not with TRL
     ours: tuple[tuple[str, Any], ...] = ()  # our settings, where the shipped recipe changes a default
 
 
@@ -34,7 +35,7 @@ def alternating(completions: list[Any], **_: Any) -> list[float]:
     return [float(index % 2) for index in range(len(completions))]
 
 
-def workloads(model: str, gsm8k: str, maze_model: str) -> dict[str, Workload]:
+def workloads(model: str, gsm8k: str, maze_model: str, vllm: str | None = None) -> dict[str, Workload]:
     import torch
 
     from fgrpo.training.demo import SHARED
@@ -59,4 +60,8 @@ def workloads(model: str, gsm8k: str, maze_model: str) -> dict[str, Workload]:
             evaluation=True,
         ),
     ]
+    if vllm:
+        listed += [
+            replace(one, name=f"{one.name}-vllm", vllm=vllm) for one in listed if one.name.startswith("gsm8k")
+        ]
     return {workload.name: workload for workload in listed}

@@ -53,7 +53,7 @@ class Settings(BaseModel):
             return f"Unknown setting {key!r}.{suggestion(_OTHER_TOOLS.get(key, key), cls.model_fields)}"
         if fault["type"] == "missing":
             return f"{key} is required: pass --{key.replace('_', '-')}."
-        if key in ("endpoint", "api_key_env"):  # the value may be a secret
+        if key in ("endpoint", "api_key_env", "vllm_args", "vllm_command"):  # the value may be a secret
             return f"{key}: {message}."
         return f"{key}: {message} (got {fault['input']!r:.200})."
 
@@ -68,4 +68,6 @@ _OTHER_TOOLS = {
     "num_generations": "group_size",
     "output_dir": "out",
     "report_to": "log_to",
+    "use_vllm": "engine",
+    "vllm_server_base_url": "endpoint",
 }

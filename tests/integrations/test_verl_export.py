@@ -1,6 +1,8 @@
 """What needs no verl. tests/integrations/test_verl.py gives exports to the real one."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -116,3 +118,30 @@ def test_a_numbers_spelling_reaches_verl(export, tmp_path):
     rows = parquet.read_table(export(f"--data {tmp_path / 'n.jsonl'}") / "train.parquet").to_pylist()
     stored = [json.loads(row["extra_info"]["fgrpo_problem"], parse_float=str) for row in rows]
     assert [p["raw_answer"] or p["answer"] for p in stored] == [*golds[:3], ["1.50", 2]]
+
+
+def test_more_tokens_than_the_models_context_are_refused(export, tmp_path, capsys):
+    tiny.model().config.save_pretrained(tmp_path / "chat")
+    with pytest.raises(SystemExit):
+        export("--max-new-tokens 158")
+    assert "max_model_len of 257, but the model's context is 256" in " ".join(capsys.readouterr().err.split())
+    assert "max_model_len=256" in (export("--max-new-tokens 157") / "run.sh").read_text()
+
+
+def test_a_batch_must_divide_among_the_gpus(export, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        export("--group-size 6 --nnodes 2 --gpus-per-node 2")
+    assert "does not divide among 4 GPUs" in " ".join(capsys.readouterr().err.split())
+    script = export("--group-size 6") / "run.sh"
+    assert "does not divide among 8 GPUs" in " ".join(capsys.readouterr().err.split())
+
+    (tmp_path / "python3").write_text('#!/bin/sh\necho "$@"')
+    (tmp_path / "python3").chmod(0o755)
+
+    def launch(*overrides, **sizes):
+        environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", **sizes}
+        return subprocess.run([script, *overrides], env=environment, capture_output=True, text=True)
+
+    assert (launch().returncode, launch().stdout) == (2, "")
+    assert "trainer.nnodes=1 trainer.n_gpus_per_node=3" in launch(GPUS_PER_NODE="3").stdout
+    assert launch("trainer.n_gpus_per_node=2").returncode == 0

@@ -1,5 +1,6 @@
 """The learner against a textbook loop that shares nothing, skips nothing and packs nothing."""
 
+import math
 import random
 import statistics
 from dataclasses import replace
@@ -14,6 +15,7 @@ from fgrpo.model.capabilities import detect_capabilities
 from fgrpo.model.conversation import Prompt
 from fgrpo.model.loading import load_policy
 from fgrpo.rollout.collector import Group
+from fgrpo.training.learner import SamplerCorrection
 from fgrpo.training.settings import TrainSettings
 from fgrpo.training.setup import create_learner
 from fgrpo.verifiers.verdict import Verdict
@@ -222,3 +224,32 @@ def test_a_non_finite_gradient_never_reaches_the_weights():
     with pytest.raises(FgrpoError, match="not finite"):
         learn(make_groups(), policy)
     torch.testing.assert_close(policy.model.state_dict(), tiny.model().state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("cap", [1.5, None])
+@pytest.mark.parametrize("algorithm", ["grpo", "cispo"])
+def test_truncated_importance_sampling_against_a_naive_loop(algorithm, cap):
+    rng, model = random.Random(1), tiny.model()
+    groups, loss, gaps, capped = make_groups(REWARDS[:2] * 2), 0, [], 0
+    total = sum(len(rollout.tokens) for group in groups for rollout in group.rollouts)
+    for group in groups:
+        for index, advantage in enumerate(textbook_advantages(group, 0.5, 0)):
+            own = tiny.naive_logprobs(model, group.prompt.tokens, group.rollouts[index].tokens)
+            sampled = [value + rng.uniform(-1, 1) for value in own.tolist()]
+            group.rollouts[index] = replace(group.rollouts[index], logprobs=sampled, policy_version=0)
+            for logprob, theirs in zip(own, sampled, strict=True):
+                ratio = math.exp(logprob.item() - theirs)
+                loss -= (min(ratio, cap) if cap else 1) * advantage * logprob / total
+                gaps.append(abs(logprob.item() - theirs))
+                capped += ratio > 1.5
+    loss.backward()
+
+    values = {"algorithm": algorithm, "aggregation": "token_mean", "max_grad_norm": 1e9}
+    settings, policy, gradients = TrainSettings(model="m", data="d", out="o", **values), tiny.policy(), []
+    learner = create_learner(policy, settings, LIMIT)
+    learner.correction = SamplerCorrection(max_gap=1, cap=cap)
+    learner.optimizer.register_step_pre_hook(lambda *_: gradients.append(tiny.gradient(policy.model)))
+    metrics = learner.update(tiny.scored(groups, settings, LIMIT), 1)
+    assert 0 < capped < total
+    torch.testing.assert_close(gradients[0], tiny.gradient(model), atol=1e-5, rtol=1e-3)
+    assert metrics["sampler_logprob_gap"] == pytest.approx(statistics.mean(gaps), rel=1e-4)

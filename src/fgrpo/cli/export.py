@@ -18,7 +18,15 @@ _HELP = {
 
 # Hidden flags are still accepted, if they have no effect in verl or have the only value that it supports.
 @with_flags(*TRAIN_SECTIONS, hidden={*UNSUPPORTED, *IGNORED, "chat", "dtype"}, helps=_HELP)
-def export(recipe: Path | None = None, /, *, to: Literal["verl"], **settings: Any) -> None:
+def export(
+    recipe: Path | None = None,
+    /,
+    *,
+    to: Literal["verl"],
+    nnodes: int | None = None,
+    gpus_per_node: int | None = None,
+    **settings: Any,
+) -> None:
     """Write the data and the launch script that run a recipe's experiment in verl.
 
     They go to --out. A setting that verl cannot express is refused.
@@ -26,9 +34,11 @@ def export(recipe: Path | None = None, /, *, to: Literal["verl"], **settings: An
     Args:
         recipe: A YAML file of settings, as for `fgrpo train`. Flags override it.
         to: The library to export to.
+        nnodes: The script's default for NNODES, which is otherwise 1.
+        gpus_per_node: The script's default for GPUS_PER_NODE, which is otherwise 8.
     """
     resolved = resolve_settings(recipe, settings, resume=False)
 
     from fgrpo.integrations.verl_export.export import export_to_verl
 
-    print(f"Launch: {export_to_verl(resolved)}")
+    print(f"Launch: {export_to_verl(resolved, nnodes, gpus_per_node)}")

@@ -52,6 +52,7 @@ def _flag(name: str, field: FieldInfo, group: Group, show: bool, text: str | Non
         show_choices=text is None,
         show_default=default is not None and default is not False,
         consume_multiple=get_origin(kind) is list,
+        allow_leading_hyphen=name.endswith("_args"),  # its value is another program's flags
         negative_iterable=(),
         negative_none=(),
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from fgrpo.analysis.passk import pass_at_k
 from fgrpo.analysis.statistics import Estimate, crossover, paired_bootstrap, subsampled, subsampling_test
+from fgrpo.evaluation.settings import is_text_only
 from fgrpo.evaluation.store import Benchmark, Evaluation, Tally
 
 EXACT_SOLVED_WITHIN = (
@@ -98,7 +99,7 @@ def mismatches(base: Evaluation, other: Evaluation) -> list[str]:
     ]
     if ("temperature" in first) != ("temperature" in second):
         notes.append("one was sampled by another tool, with unknown settings")
-    elif bool(first.get("endpoint")) != bool(second.get("endpoint")):
+    elif is_text_only(first) != is_text_only(second):
         notes.append("one was sampled by a server and one locally")
     for name, benchmark in base.benchmarks.items():
         notes += [f"{name}: {note}" for note in _benchmark_mismatches(benchmark, pair(base, other, name))]

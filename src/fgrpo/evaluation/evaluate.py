@@ -16,14 +16,14 @@ from fgrpo.evaluation import resume, store
 from fgrpo.evaluation.health import VerifierHealth
 from fgrpo.evaluation.requests import missing, sample_request
 from fgrpo.evaluation.sampling import sample_and_grade
-from fgrpo.evaluation.settings import EvalSettings
+from fgrpo.evaluation.settings import EvalSettings, is_text_only
 from fgrpo.evaluation.sharding import collect_sharded
 from fgrpo.evaluation.summary import write_summary
 from fgrpo.model.conversation import conversation
 from fgrpo.model.source import weights_fingerprint
 from fgrpo.rollout.collector import Group, GroupRequest
 from fgrpo.rollout.settings import DEFAULT_NEW_TOKENS
-from fgrpo.runtime.distributed import Distributed, init_distributed
+from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed, init_distributed
 from fgrpo.runtime.progress import progress
 from fgrpo.runtime.signals import handle_sigterm
 from fgrpo.runtime.user_code import PYTHON_FUNCTION_PREFIX, is_function_spec
@@ -54,7 +54,7 @@ def evaluate(**settings: Any) -> dict[str, Any]:
     """
     function = settings["verifier"] if callable(settings.get("verifier")) else None
     values = resolve_paths(settings, Path.cwd())
-    if settings.get("endpoint") and "model" in settings:
+    if is_text_only(settings) and "model" in settings:
         values["model"] = settings["model"]  # the server's name for it, even if a local folder has that name
     resolved = EvalSettings.from_values(values)
     with init_distributed(resolved.device) as distributed:
@@ -128,14 +128,14 @@ def _prepare(folder: Path, settings: EvalSettings) -> tuple[EvalSettings, dict[s
         "benchmarks": {
             name: resume.describe_problems(problems, raw_gold) for name, problems in benchmarks.items()
         },
-        "weights": None if settings.endpoint else weights_fingerprint(settings.model),
+        "weights": None if settings.text_only else weights_fingerprint(settings.model),
         "extended_at": 0,
     }
     if stored:
         graded_with = {**stored, "extract_gold": stored_extract_gold(stored)}
         settings.check_unchanged(graded_with, resume.MAY_CHANGE, f"continue {settings.out}")
         config = resume.continued_config(folder, config, stored, benchmarks)
-    if not settings.endpoint:
+    if not settings.text_only:
         _warn_of_overlap(settings.model, benchmarks)
     return settings, config, benchmarks
 
@@ -188,6 +188,8 @@ def _collect(
     settings: EvalSettings, verifier: Verifier, requests: Sequence[GroupRequest], distributed: Distributed
 ) -> Generator[list[Group], None, None]:
     collect = partial(sample_and_grade, settings, verifier)
+    if settings.engine == "vllm":  # one server samples everything, so the other ranks have no work
+        distributed = SINGLE_PROCESS
     yield from collect_sharded(collect, requests, settings.sampling_batch_size, distributed)
 
 

@@ -11,8 +11,9 @@ from fgrpo.data.manifest import difference
 from fgrpo.data.problem import Problem
 from fgrpo.errors import InputError
 from fgrpo.evaluation import store
+from fgrpo.evaluation.settings import is_text_only
 from fgrpo.model.settings import RuntimeSettings
-from fgrpo.rollout.settings import EndpointSettings
+from fgrpo.rollout.settings import EndpointSettings, EngineSettings
 from fgrpo.storage.files import read_rows, scan_rows
 from fgrpo.storage.folders import CONFIG, read_config
 
@@ -21,6 +22,7 @@ MAY_CHANGE = {
     *("out", "data", "samples", "sampling_batch_size", "synlogic_path"),
     *("verifier_workers", "verifier_timeout", "verifier_memory"),
     *EndpointSettings.model_fields,
+    *EngineSettings.model_fields,
     *set(RuntimeSettings.model_fields) - {"dtype"},
 }
 
@@ -67,7 +69,7 @@ def continued_config(
     `extended_at` is the size of samples.jsonl when the current number of samples was first requested. It is
     None if that is now.
     """
-    if bool(config["endpoint"]) != bool(stored["endpoint"]):
+    if is_text_only(config) != is_text_only(stored):
         raise InputError(f"Cannot continue {folder}: it would mix a server's samples with local ones.")
     if config["weights"] != stored["weights"]:
         raise InputError(f"Cannot continue {folder}: the weights in {config['model']} have changed since.")

@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 
 from fgrpo.errors import InputError
-from fgrpo.evaluation.requests import collect_in_waves, collect_missing, missing
+from fgrpo.evaluation.requests import collect_in_waves, collect_missing, missing, split_requests
 from fgrpo.evaluation.settings import EvalSettings
 from fgrpo.model.conversation import untokenized_prompt
 from fgrpo.model.settings import PromptSettings, RuntimeSettings
@@ -20,7 +20,7 @@ def sample_and_grade(
     """Yield batches of graded groups. The model is not loaded if no sample is missing."""
     if not any(map(missing, requests)):
         return iter(())
-    return (_from_endpoint if settings.endpoint else _from_local_model)(settings, verifier, requests)
+    return (_from_endpoint if settings.text_only else _from_model)(settings, verifier, requests)
 
 
 def _from_endpoint(
@@ -44,19 +44,24 @@ def _from_endpoint(
         yield from collect_missing(RolloutCollector(render, sampler, verifier), requests)
 
 
-def _from_local_model(
+def _from_model(
     settings: EvalSettings, verifier: Verifier, requests: Sequence[GroupRequest]
 ) -> Iterator[list[Group]]:
     # Imported here, so that sampling from a server never loads torch.
     from fgrpo.model.capabilities import detect_capabilities
-    from fgrpo.model.loading import load_policy
+    from fgrpo.model.loading import load_policy, read_model_files
+    from fgrpo.model.policy import find_context_length
     from fgrpo.model.prompts import PromptRenderer
     from fgrpo.rollout.local import LocalSampler
 
-    policy = load_policy(settings.section(RuntimeSettings), settings.model)
-    render = PromptRenderer(policy.tokenizer, settings.section(PromptSettings))
-    limit, context = settings.max_new_tokens or DEFAULT_NEW_TOKENS, policy.context_length
-    fitting, too_long, longest = [], [], 0
+    files = read_model_files(settings.model, settings.trust_remote_code)
+    render = PromptRenderer(files.tokenizer, settings.section(PromptSettings))
+    limit, context = (
+        settings.max_new_tokens or DEFAULT_NEW_TOKENS,
+        find_context_length(files.config.get_text_config()),
+    )
+    fitting, too_long = [], []
+    longest: list[int] = []
     for request in requests:
         prompt = render(request.problem)
         if context and len(prompt.tokens) + limit > context:
@@ -66,9 +71,22 @@ def _from_local_model(
             too_long.append(Group(request.problem, prompt, [], [], missing(request), request.source, error))
         else:
             fitting.append(request)
-            longest = max(longest, len(prompt.tokens))
-    detect_capabilities(policy, longest + limit, settings.share_prefix)
+            longest = max(longest, prompt.tokens, key=len)
     size = settings.sampling_batch_size
+    if not any(map(missing, fitting)):
+        yield too_long
+        return
+    if settings.engine == "vllm":
+        from fgrpo.evaluation.vllm import open_vllm_sampler
+
+        with open_vllm_sampler(settings, files, limit, longest) as server:
+            yield too_long
+            yield from collect_missing(
+                RolloutCollector(render, server, verifier), split_requests(fitting, size)
+            )
+        return
+    policy = load_policy(settings.section(RuntimeSettings), files)
+    detect_capabilities(policy, len(longest) + limit, settings.share_prefix)
     sampler = LocalSampler(
         policy, limit, settings.temperature, size, settings.top_k, settings.top_p, settings.stop
     )

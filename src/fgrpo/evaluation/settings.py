@@ -1,9 +1,12 @@
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import Field
 
 from fgrpo.config import Settings
 from fgrpo.data.settings import ColumnSettings
 from fgrpo.model.settings import PromptSettings, RuntimeSettings
-from fgrpo.rollout.settings import DecodingSettings, EndpointSettings, SamplingSettings
+from fgrpo.rollout.settings import DecodingSettings, EndpointSettings, EngineSettings, SamplingSettings
 from fgrpo.verifiers.settings import VerifierSettings
 
 
@@ -11,7 +14,7 @@ class EvalJob(Settings):
     """Evaluation"""
 
     model: str = Field(min_length=1)
-    """A hub name, or the folder of a model, adapter or run; with --endpoint, the server's name for it."""
+    """A hub name, or the folder of a model, adapter or run; with --endpoint alone, its name there."""
     data: list[str] = Field(min_length=1)
     """Files, benchmarks, the suites math and ood, or any other source. NAME=SOURCE renames a source."""
     out: str = Field(min_length=1)
@@ -26,7 +29,7 @@ class EvalJob(Settings):
 
 EVAL_SECTIONS = (
     *(EvalJob, SamplingSettings, DecodingSettings, PromptSettings),
-    *(EndpointSettings, RuntimeSettings, ColumnSettings, VerifierSettings),
+    *(EngineSettings, EndpointSettings, RuntimeSettings, ColumnSettings, VerifierSettings),
 )
 
 
@@ -35,12 +38,20 @@ class EvalSettings(
     ColumnSettings,
     RuntimeSettings,
     EndpointSettings,
+    EngineSettings,
     PromptSettings,
     DecodingSettings,
     SamplingSettings,
     EvalJob,
 ):
-    pass
+    @property
+    def text_only(self) -> bool:
+        """Whether a server applies its own chat template to a model that we know only by name."""
+        return is_text_only(vars(self))
+
+
+def is_text_only(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("endpoint")) and config.get("engine") != "vllm"
 
 
 class ScoreJob(Settings):

@@ -4,8 +4,10 @@ The model sees a flat sequence of tokens with their positions, and the layout de
 which. The rest of the model is unchanged.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -16,6 +18,23 @@ _UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask")
 class Layout(Protocol):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Take and return `[tokens, heads, dim]`. Keys and values may have fewer heads."""
+
+
+def without_cudnn_attention(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep PyTorch from choosing cuDNN's attention kernel, whose gradient can be NaN under an explicit mask.
+
+    See pytorch/pytorch#196678 and huggingface/trl#7181. Flash and memory-efficient attention stay available.
+    """
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+    return run
 
 
 def register() -> None:

@@ -15,6 +15,7 @@ from fgrpo.model.decoding import CachedDecoder, Decoder
 from fgrpo.model.logprobs import plain_forward
 from fgrpo.model.packing import Pack, PromptGroup
 from fgrpo.model.policy import Policy
+from fgrpo.model.rope import fix_longrope_factors
 from fgrpo.model.shared_decoding import SharedDecoder
 
 # The mean absolute error, relative to the logits' standard deviation. Rounding errors stay far below it.
@@ -26,6 +27,7 @@ _STEPS = 3
 @explain_out_of_memory("testing the model", "Lower max_new_tokens, or use a smaller model.")
 def detect_capabilities(policy: Policy, longest: int, share: bool = True) -> str | None:
     """Enable the fast paths that work up to `longest` tokens. If prefix sharing does not, return why."""
+    fix_longrope_factors(policy.model, policy.config, longest)
     probe = _Probe(policy)
     policy.separate_head = probe.head_is_separate()
     obstacle = _known_obstacle(policy, longest) if share else "share_prefix is off"

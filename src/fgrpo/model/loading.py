@@ -1,18 +1,21 @@
-"""Load a policy from the hub or a folder, and save it so that `from_pretrained` loads it."""
+"""Load a policy from the hub or a folder."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file, logging
 
 from fgrpo.errors import InputError, describe_error, explain_out_of_memory
+from fgrpo.model import multimodal
 from fgrpo.model.policy import Policy
 from fgrpo.model.settings import PolicySettings, RuntimeSettings
 from fgrpo.model.source import model_source
@@ -22,63 +25,85 @@ from fgrpo.runtime.hub import advice
 _LOADING = "loading the model", "Use a smaller one, or dtype bfloat16; in training, with lora_rank."
 
 
-@explain_out_of_memory(*_LOADING)
-def load_policy(
-    runtime: RuntimeSettings, source: str, training: PolicySettings | None = None, seed: int = 0
-) -> Policy:
-    """Load a model, a LoRA adapter or a run's model. Given an adapter, training continues in that adapter."""
-    device = _device(runtime.device)
-    dtype = _dtype(runtime.dtype, device)
+@dataclass(frozen=True)
+class ModelFiles:
+    """Everything about a model except its weights."""
+
+    weights: str  # the model's folder or hub name; for an adapter, its base's
+    adapter: str | None
+    lora_rank: int
+    config: Any
+    tokenizer: Any
+    multimodal_base: Path | None
+
+    def generation_config(self) -> Any:
+        try:
+            return GenerationConfig.from_pretrained(self.weights)
+        except OSError:  # a model need not have one
+            return None
+
+
+def read_model_files(source: str, trust_remote_code: bool = False) -> ModelFiles:
+    """Read the config and tokenizer of a model, a LoRA adapter or a run's model."""
     if not Path(source).is_dir() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise InputError(f"There is no model folder {source!r}.")
     source = model_source(source)
-    remote = {"trust_remote_code": runtime.trust_remote_code}
+    with _explain_load_errors(source):
+        lora = _adapter_config(source)
+        weights = lora.base_model_name_or_path if lora else source
+        config = AutoConfig.from_pretrained(weights, trust_remote_code=trust_remote_code)
+        has_tokenizer = not lora or (Path(source) / "tokenizer_config.json").exists()
+        tokenizer = AutoTokenizer.from_pretrained(
+            source if has_tokenizer else weights, trust_remote_code=trust_remote_code
+        )
+        base = None if config.get_text_config() is config else multimodal.base_folder(weights)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{source!r} has no tokenizer files. Save the tokenizer beside the model.")
+    return ModelFiles(weights, source if lora else None, lora.r if lora else 0, config, tokenizer, base)
+
+
+@explain_out_of_memory(*_LOADING)
+def load_policy(
+    runtime: RuntimeSettings, source: str | ModelFiles, training: PolicySettings | None = None, seed: int = 0
+) -> Policy:
+    """Load a model, a LoRA adapter or a run's model. Given an adapter, training continues in that adapter."""
+    device = resolve_device(runtime.device)
+    dtype = resolve_dtype(runtime.dtype, device)
+    files = read_model_files(source, runtime.trust_remote_code) if isinstance(source, str) else source
+    # Frozen weights need no float32 master copy.
+    stored = dtype if files.adapter or training is None or training.lora_rank else torch.float32
+    with (
+        _explain_load_errors(files.adapter or files.weights),
+        explain_out_of_memory(*_LOADING),
+        without_progress_bars()
+        if Path(files.weights).is_dir()
+        else nullcontext(),  # a download keeps its bar
+    ):
+        model = AutoModelForCausalLM.from_pretrained(
+            files.weights, dtype=stored, trust_remote_code=runtime.trust_remote_code
+        )
+    adapter = None
+    if files.adapter:
+        adapter = _stored_adapter(model, files.adapter, training.lora_rank if training else 0)
+    elif training and training.lora_rank:
+        adapter = _new_adapter(model, training, seed)
+    return Policy(model.to(device), files.tokenizer, dtype, adapter, files.multimodal_base)
+
+
+@contextmanager
+def _explain_load_errors(source: str) -> Iterator[None]:
     try:
-        base = _adapter_base(source)
-        # Frozen weights need no float32 master copy.
-        stored = dtype if base or training is None or training.lora_rank else torch.float32
-        # The progress bar is hidden for a local folder, and shown for a download.
-        with (
-            explain_out_of_memory(*_LOADING),
-            _without_bars() if Path(base or source).is_dir() else nullcontext(),
-        ):
-            model = AutoModelForCausalLM.from_pretrained(base or source, dtype=stored, **remote)
-        has_tokenizer = not base or (Path(source) / "tokenizer_config.json").exists()
-        tokenizer = AutoTokenizer.from_pretrained(source if has_tokenizer else base, **remote)
+        yield
     except (OSError, ValueError, RuntimeError, ImportError, UnpicklingError, SafetensorError) as error:
         raise InputError(
             f"Cannot load {source!r} as a causal language model. {advice(error)}\n{describe_error(error)}"
         ) from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{source!r} has no tokenizer files. Save the tokenizer beside the model.")
-    adapter = None
-    if base:
-        adapter = _stored_adapter(model, source, training.lora_rank if training else 0)
-    elif training and training.lora_rank:
-        adapter = _new_adapter(model, training, seed)
-    return Policy(model.to(device), tokenizer, dtype, adapter)
 
 
 def policy_from_model(runtime: RuntimeSettings, model: Any, tokenizer: Any) -> Policy:
     """Move a model that is already in memory to the chosen device, and wrap it."""
-    device = _device(runtime.device)
-    return Policy(model.to(device), tokenizer, _dtype(runtime.dtype, device))
-
-
-def save_policy(policy: Policy, folder: Path) -> None:
-    """Save the model, or under LoRA the adapter alone, with the tokenizer."""
-    if policy.adapter:
-        policy.adapter.save_pretrained(folder)
-    else:
-        _save_model(policy.model, folder)
-    policy.tokenizer.save_pretrained(folder)
-
-
-def save_merged(policy: Policy, folder: Path) -> None:
-    """Fold the adapter into the model and save that. The policy cannot be trained afterwards."""
-    # In bfloat16 the sum would round small updates away.
-    _save_model(policy.adapter.to("cpu", torch.float32).merge_and_unload(), folder)
-    policy.tokenizer.save_pretrained(folder)
+    device = resolve_device(runtime.device)
+    return Policy(model.to(device), tokenizer, resolve_dtype(runtime.dtype, device))
 
 
 def restore_weights(policy: Policy, folder: Path) -> None:
@@ -89,24 +114,13 @@ def restore_weights(policy: Policy, folder: Path) -> None:
         set_peft_model_state_dict(policy.adapter, load_peft_weights(str(folder), device="cpu"))
     else:
         # `from_pretrained` is needed because the names in the file may differ from those in the model.
-        with _without_bars():
+        with without_progress_bars():
             saved = type(policy.model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
         policy.model.load_state_dict(saved.state_dict())
 
 
-def _save_model(model: Any, folder: Path) -> None:
-    # transformers loads generation settings that it then refuses to save, such as top_k without do_sample.
-    shipped, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        with _without_bars():
-            model.save_pretrained(folder)
-    finally:
-        model.generation_config = shipped
-    shipped.to_json_file(folder / "generation_config.json")
-
-
 @contextmanager
-def _without_bars() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     """Hide transformers' own progress bars, which would garble the run's."""
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
@@ -117,7 +131,7 @@ def _without_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _adapter_base(source: str) -> str | None:
+def _adapter_config(source: str) -> Any:
     if find_adapter_config_file(source) is None:
         return None
     from peft import PeftConfig
@@ -125,13 +139,16 @@ def _adapter_base(source: str) -> str | None:
     config = PeftConfig.from_pretrained(source)
     if config.peft_type != "LORA":
         raise ValueError(f"only LoRA adapters are supported, and this is {config.peft_type.value}")
-    return config.base_model_name_or_path
+    return config
 
 
 def _stored_adapter(model: Any, source: str, wanted_rank: int) -> Any:
     from peft import PeftModel
 
-    adapter = PeftModel.from_pretrained(model, source, is_trainable=True)
+    with warnings.catch_warnings():
+        # These are the aliases that `multimodal.add_adapter_aliases` stores.
+        warnings.filterwarnings("ignore", r"Found unexpected adapter keys: \['[\w.]*language_model")
+        adapter = PeftModel.from_pretrained(model, source, is_trainable=True)
     rank = adapter.active_peft_config.r
     if wanted_rank not in (0, rank):
         raise InputError(f"lora_rank is {wanted_rank}, but {source!r} is an adapter of rank {rank}.")
@@ -157,7 +174,7 @@ def _new_adapter(model: Any, settings: PolicySettings, seed: int) -> Any:
             raise InputError(f"lora_targets does not suit this model. {describe_error(error)}") from None
 
 
-def _device(name: str) -> torch.device:
+def resolve_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda" and distributed_from_env().world_size > 1:
@@ -170,7 +187,7 @@ def _device(name: str) -> torch.device:
     return device
 
 
-def _dtype(name: str, device: torch.device) -> torch.dtype:
+def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
     # Most CPUs and GPUs before Ampere only emulate bfloat16, which is slower than float32.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fgrpo.errors import InputError
-from fgrpo.model.attention import Layout
+from fgrpo.model.attention import Layout, without_cudnn_attention
 
 
 class Policy:
@@ -25,11 +26,13 @@ class Policy:
         tokenizer: PreTrainedTokenizerBase,
         dtype: torch.dtype = torch.float32,
         adapter: Any = None,
+        multimodal_base: Path | None = None,
     ) -> None:
         self.model = model.eval()
         self.tokenizer = tokenizer
         self.dtype = dtype
         self.adapter = adapter  # the PeftModel around `model`, under LoRA
+        self.multimodal_base = multimodal_base  # the folder with the parts that were not loaded
         self.device: torch.device = model.device
         self.config = model.config.get_text_config()
         # These defaults suit any causal LM. `detect_capabilities` turns on the fast paths that work.
@@ -44,20 +47,11 @@ class Policy:
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        found: set[int] = set()
-        for source in (self.tokenizer, self.config, getattr(self.model, "generation_config", None)):
-            ids = getattr(source, "eos_token_id", None)
-            found.update([ids] if isinstance(ids, int) else ids or [])
-        if not found:
-            raise InputError("The model and its tokenizer name no end-of-sequence token.")
-        return sorted(found)
+        return find_stop_tokens(self.tokenizer, self.config, getattr(self.model, "generation_config", None))
 
     @property
     def context_length(self) -> int | None:
-        length = getattr(self.config, "max_position_embeddings", None) or getattr(
-            self.config, "max_seq_len", 0
-        )
-        return length if length and length > 0 else None
+        return find_context_length(self.config)
 
     @property
     def head(self) -> nn.Module:
@@ -71,12 +65,7 @@ class Policy:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
     def token_budget(self, chosen: int | None) -> int:
-        """Return the tokens per pass. The default gives about 1 GB of activations, or 8 GB on a GPU."""
-        if chosen:
-            return chosen
-        layers, width = (getattr(self.config, name, 32) for name in ("num_hidden_layers", "hidden_size"))
-        size = 90 * layers * width * self.dtype.itemsize // 4  # bytes per token, as measured on Llama
-        return min(16384, max(512, (8 if self.device.type == "cuda" else 1) * 10**9 // size))
+        return chosen or default_token_budget(self.config, self.dtype, self.device)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -122,7 +111,36 @@ class Policy:
         # transformers' own checkpointing acts only in train mode, which would turn dropout on.
         def run(*args: Any, **kwargs: Any) -> Any:
             if self._recompute and torch.is_grad_enabled():
-                return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-            return forward(*args, **kwargs)
+                return checkpoint(safe, *args, use_reentrant=False, **kwargs)
+            return safe(*args, **kwargs)
 
+        safe = without_cudnn_attention(forward)  # inside the checkpoint, so that it applies to the replay too
         return run
+
+
+def find_stop_tokens(*sources: Any) -> list[int]:
+    """Return every end-of-sequence token that a tokenizer or one of the configs names."""
+    found: set[int] = set()
+    for source in sources:
+        ids = getattr(source, "eos_token_id", None)
+        found.update([ids] if isinstance(ids, int) else ids or [])
+    if not found:
+        raise InputError("The model and its tokenizer name no end-of-sequence token.")
+    return sorted(found)
+
+
+def find_context_length(config: Any) -> int | None:
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
+    return length if length and length > 0 else None
+
+
+def activation_bytes(config: Any, dtype: torch.dtype) -> int:
+    """Return what a gradient pass keeps for each token, as measured on Llama."""
+    layers, width = (getattr(config, name, 32) for name in ("num_hidden_layers", "hidden_size"))
+    return 90 * layers * width * dtype.itemsize // 4
+
+
+def default_token_budget(config: Any, dtype: torch.dtype, device: torch.device) -> int:
+    """Return the tokens per pass that give about 1 GB of activations, or 8 GB on a GPU."""
+    memory = (8 if device.type == "cuda" else 1) * 10**9
+    return min(16384, max(512, memory // activation_bytes(config, dtype)))

@@ -20,6 +20,7 @@ class Tokens:
     loss_weights: Tensor  # normalized over the whole mini-batch, so micro-batch losses simply add up
     reference_logprobs: Tensor | None = None
     entropy: Tensor | None = None
+    importance_weights: Tensor | None = None  # correct for a sampler that differs from the old policy
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ def policy_loss(tokens: Tokens, settings: ObjectiveSettings) -> Loss:
     parts = settings.parts
     ratio = _bounded(tokens.logprobs - tokens.old_logprobs).exp()
     losses, clipped = _SURROGATES[parts.surrogate](tokens, ratio, parts)
+    if tokens.importance_weights is not None:
+        losses = losses * tokens.importance_weights
     kl = torch.zeros_like(losses)
     if tokens.reference_logprobs is not None:
         gap = _bounded(tokens.reference_logprobs - tokens.logprobs)
@@ -45,6 +48,11 @@ def policy_loss(tokens: Tokens, settings: ObjectiveSettings) -> Loss:
         clipped_tokens=(clipped & (tokens.advantages != 0)).sum(),
         kl=(kl.detach() * tokens.loss_weights).sum(),
     )
+
+
+def truncated_importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """Return each token's probability under the old policy over that under the sampler, at most `cap`."""
+    return _bounded(old_logprobs - sampler_logprobs).exp().clamp(max=cap)
 
 
 def loss_weights(lengths: Tensor, aggregation: Aggregation, max_length: int) -> Tensor:

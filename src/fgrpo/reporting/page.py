@@ -20,7 +20,17 @@ from fgrpo.tasks.registry import TASKS
 SHOWN = 25  # problems with completions, in each list of lost or gained ones
 _LONGEST = 20_000  # characters of one prompt or completion
 _SETTINGS = (
-    *("model", "endpoint", "generations", "temperature", "top_p", "top_k", "max_new_tokens", "stop"),
+    *(
+        "model",
+        "engine",
+        "endpoint",
+        "generations",
+        "temperature",
+        "top_p",
+        "top_k",
+        "max_new_tokens",
+        "stop",
+    ),
     *("system_prompt", "prompt_template", "chat", "thinking", "verifier", "tolerance", "seed"),
 )
 

@@ -74,6 +74,10 @@ class RolloutCollector:
         shards = self.distributed.all_gather([_merge(groups) for groups in parts.values()])
         return [shards[number % world_size][number // world_size] for number in range(len(requests))]
 
+    def prefetch(self, requests: Sequence[GroupRequest]) -> None:
+        """Tell the sampler what will be collected next, so that it can work while the trainer does."""
+        self.sampler.prefetch([Request(self.render(r.problem), r.indices, r.seed) for r in requests])
+
     def stream(self, requests: Sequence[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
         """Yield each graded response with its request's position, as it ends. Other ranks take no part."""
         for position, group, verdicts in self._submit(requests, step):

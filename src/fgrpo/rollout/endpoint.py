@@ -7,12 +7,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from fgrpo.errors import FgrpoError
 from fgrpo.rollout.openai_client import CompletionClient, RequestFailed
 from fgrpo.rollout.rollout import Rollout
-from fgrpo.rollout.sampler import Request, Response
+from fgrpo.rollout.sampler import Request, Response, request_seed
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +24,9 @@ class EndpointSampler:
     def __init__(self, client: CompletionClient, concurrency: int, greedy: bool) -> None:
         self._client, self._concurrency, self._greedy = client, concurrency, greedy
 
+    def prefetch(self, requests: Sequence[Request]) -> None:
+        """Only training prefetches."""
+
     def sync(self, policy: Any, version: int) -> None:
         raise FgrpoError("An OpenAI-compatible server cannot receive new weights, so it can only evaluate.")
 
@@ -38,8 +39,7 @@ class EndpointSampler:
         def send(position: int, indices: Sequence[int]) -> None:
             request = requests[position]
             # Each HTTP request has its own seed, or a seeded server would answer all of a prompt's alike.
-            # The seed stays well below 2^31, because servers add each choice's index to it.
-            seed = int(np.random.default_rng([*request.seed, indices[0]]).integers(2**30))
+            seed = request_seed(request, indices[0])
             try:
                 results.put(
                     (position, indices, self._client.sample(request.prompt.messages, len(indices), seed))

@@ -1,5 +1,6 @@
 """The sampler that decodes with a model in this process."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from fgrpo.errors import Diverged, explain_out_of_memory
 from fgrpo.model.decoding import Decoder, new_decoder
 from fgrpo.model.linears import patched_forwards, prepacked_forwards
 from fgrpo.model.policy import Policy
-from fgrpo.rollout.rollout import FinishReason, Rollout
-from fgrpo.rollout.sampler import Request, Response, before_stop
+from fgrpo.rollout.rollout import Rollout
+from fgrpo.rollout.sampler import Request, Response, decode_rollout, decode_text
 from fgrpo.rollout.scheduler import FinishedSequence, Scheduler, SequenceId
+
+log = logging.getLogger(__name__)
 
 _BLOCK = 128  # tokens
 
@@ -34,6 +37,16 @@ class LocalSampler:
     top_p: float = 1.0
     stop: Sequence[str] = ()
     policy_version: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.policy.caches:
+            log.warning(
+                "This model's KV cache fails our check, so it decodes without one, which is far slower: "
+                "every new token recomputes its whole sequence. --engine vllm avoids that."
+            )
+
+    def prefetch(self, requests: Sequence[Request]) -> None:
+        """The trainer's own model cannot sample while it trains."""
 
     def sync(self, policy: Policy, version: int) -> None:
         self.policy, self.policy_version = policy, version
@@ -112,20 +125,15 @@ class LocalSampler:
 
     def _at_stop_string(self, tokens: np.ndarray) -> bool:
         longest = max(len(stop.encode()) for stop in self.stop)  # a token holds at least a byte
-        text = self._text(tokens[-longest - 1 :].tolist())
+        text = decode_text(self.policy.tokenizer, tokens[-longest - 1 :].tolist())
         return any(stop in text for stop in self.stop)
 
     def _rollout(self, sequence: FinishedSequence) -> Rollout:
         _, tokens, logprobs, entropy = sequence
-        stopped = tokens[-1] in self.policy.stop_tokens
-        whole = self._text(tokens[:-1] if stopped else tokens)
-        text = before_stop(whole, self.stop)
-        reason: FinishReason = "stop" if stopped or text != whole else "length"
-        return Rollout(text, reason, tokens, logprobs, [True] * len(tokens), self.policy_version, entropy)
-
-    def _text(self, tokens: list[int]) -> str:
-        # Special tokens stay in the text: in some tokenizers </think> is one.
-        return self.policy.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        policy = self.policy
+        return decode_rollout(
+            policy.tokenizer, policy.stop_tokens, self.stop, tokens, logprobs, self.policy_version, entropy
+        )
 
 
 def _draw(logprobs: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """One sampled completion. Training and evaluation use the same type, whichever sampler made it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -25,3 +25,12 @@ class Rollout:
     @property
     def finished(self) -> bool:
         return self.finish_reason == "stop"
+
+    def truncated(self, length: int) -> "Rollout":
+        """Keep the first tokens, with their values. The text is unchanged."""
+        return replace(
+            self,
+            tokens=self.tokens[:length],
+            logprobs=self.logprobs[:length],
+            loss_mask=self.loss_mask[:length],
+        )

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from fgrpo.model.conversation import Prompt
-from fgrpo.rollout.rollout import Rollout
+from fgrpo.rollout.rollout import FinishReason, Rollout
 
 
 class Request(NamedTuple):
@@ -26,8 +28,38 @@ class Sampler(Protocol):
     def generate(self, requests: Sequence[Request]) -> Iterator[Response]:
         """Yield responses as they end, in any order, until each index of each request has been answered."""
 
+    def prefetch(self, requests: Sequence[Request]) -> None:
+        """Receive the requests that `generate` will probably get next. A sampler may start on them now."""
+
     def sync(self, policy: Any, version: int) -> None:
         """Sample with the weights of this `Policy` from now on, and mark the rollouts with `version`."""
+
+
+def request_seed(request: Request, first_index: int) -> int:
+    """Return the seed for a server. It stays well below 2^31, because servers add each choice's index."""
+    return int(np.random.default_rng([*request.seed, first_index]).integers(2**30))
+
+
+def decode_rollout(
+    tokenizer: Any,
+    stop_tokens: Sequence[int],
+    stops: Sequence[str],
+    tokens: list[int],
+    logprobs: list[float],
+    version: int,
+    entropy: float,
+) -> Rollout:
+    """Make a rollout of sampled tokens. Its text leaves out the stop token or stop string."""
+    stopped = tokens[-1] in stop_tokens
+    whole = decode_text(tokenizer, tokens[:-1] if stopped else tokens)
+    text = before_stop(whole, stops)
+    reason: FinishReason = "stop" if stopped or text != whole else "length"
+    return Rollout(text, reason, tokens, logprobs, [True] * len(tokens), version, entropy)
+
+
+def decode_text(tokenizer: Any, tokens: list[int]) -> str:
+    # Special tokens stay in the text: in some tokenizers </think> is one.
+    return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
 def before_stop(text: str, stops: Sequence[str]) -> str:

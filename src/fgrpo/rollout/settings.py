@@ -1,7 +1,9 @@
+import shlex
 from enum import IntEnum
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from fgrpo.config import Settings
 
@@ -47,19 +49,51 @@ class DecodingSettings(Settings):
         return stops
 
 
-class EndpointSettings(Settings):
+class EngineSettings(Settings):
+    """vLLM"""
+
+    engine: Literal["local", "vllm"] = "local"
+    """What samples: our own decoder, or a vLLM server, which is started unless endpoint names one."""
+    vllm_command: str = "vllm"
+    """The command that runs vLLM, such as /path/to/venv/bin/vllm."""
+    vllm_args: str = ""
+    """More arguments for `vllm serve`, as one string: --vllm-args='--enforce-eager'."""
+    vllm_devices: str | None = Field(None, pattern=r"^[\w-]+(,[\w-]+)*$")
+    """The server's GPUs, as in CUDA_VISIBLE_DEVICES, such as 2,3. By default it uses the trainer's GPU."""
+    max_logprob_gap: float | None = Field(None, gt=0)
+    """Stop if sampler_logprob_gap exceeds this. The default is 0.1, or 0.005 if both sides use float32."""
+
+    @property
+    def vllm_arguments(self) -> list[str]:
+        return shlex.split(self.vllm_args)
+
+    @field_validator("vllm_devices", "vllm_args", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, list | tuple):
+            return (",".join if info.field_name == "vllm_devices" else shlex.join)(map(str, value))
+        return str(value) if isinstance(value, int) else value
+
+    @field_validator("vllm_command", "vllm_args")
+    @classmethod
+    def _allowed_words(cls, text: str, info: ValidationInfo) -> str:
+        flags = {word.partition("=")[0].replace("_", "-") for word in shlex.split(text)}
+        if info.field_name == "vllm_command" and not flags:
+            raise ValueError("must not be empty")
+        if ours := sorted(flags & {"--host", "--port", "--uds", "--api-key", "--served-model-name"}):
+            raise ValueError(
+                f"cannot have {ours[0]}. To choose that, start vLLM yourself and pass --endpoint"
+            )
+        return text
+
+
+class ServerSettings(Settings):
     """Server"""
 
     endpoint: str | None = None
-    """The base URL of an OpenAI-compatible server, such as http://localhost:8000/v1."""
+    """The URL of a server that you started, such as http://localhost:8000/v1. Training needs vLLM."""
     api_key_env: str = Field("OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
     """The environment variable that holds the server's key, if it needs one."""
-    concurrency: int = Field(8, ge=1)
-    """How many requests are in flight at once."""
-    samples_per_request: int = Field(16, ge=1)
-    """The n of each request. It is lowered automatically to what the server accepts."""
-    retries: int = Field(4, ge=0)
-    """How many times a request is retried after a temporary error."""
     request_timeout: float = Field(1800.0, gt=0)
     """Seconds to wait for one response."""
 
@@ -76,3 +110,14 @@ class EndpointSettings(Settings):
                 "is stored, so it must hold no credentials or query. Put the key in OPENAI_API_KEY"
             )
         return url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
+
+
+class EndpointSettings(ServerSettings):
+    """Server"""
+
+    concurrency: int = Field(8, ge=1)
+    """How many requests are in flight at once. This and the next two do not apply to --engine vllm."""
+    samples_per_request: int = Field(16, ge=1)
+    """The n of each request. It is lowered automatically to what the server accepts."""
+    retries: int = Field(4, ge=0)
+    """How many times a request is retried after a temporary error."""

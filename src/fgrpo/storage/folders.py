@@ -15,18 +15,19 @@ from fgrpo.storage.files import write_text
 
 FORMAT_VERSION = 1
 CONFIG = "config.yaml"
+VLLM_LOG, VLLM_WEIGHTS = "vllm.log", ".vllm-weights"
 _LIBRARIES = ("fgrpo", "torch", "transformers", "peft", "math-verify")
 
 
 @contextmanager
 def lock_output_dir(folder: Path, kind: str) -> Iterator[None]:
-    """Lock a folder that is new, empty or of this kind. A new one is removed if no config gets written."""
+    """Lock a folder that is new, empty or of this kind. A new one is removed if nothing is kept in it."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"out must be a folder, and {folder} is a file.")
     if (folder / CONFIG).exists():
         if (found := read_config(folder)["kind"]) != kind:
             raise InputError(f"{folder} holds another kind of result ({found}). Choose another out.")
-    elif folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+    elif folder.exists() and any(e.name[0] != "." and e.name != VLLM_LOG for e in folder.iterdir()):
         raise InputError(f"{folder} holds files that are not fgrpo's. Choose another out.")
     created = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -38,7 +39,8 @@ def lock_output_dir(folder: Path, kind: str) -> Iterator[None]:
         try:
             yield
         finally:
-            if created and not (folder / CONFIG).exists():
+            # The log of a server that failed to start is what explains the failure.
+            if created and not any((folder / name).exists() for name in (CONFIG, VLLM_LOG)):
                 shutil.rmtree(folder, ignore_errors=True)
 
 

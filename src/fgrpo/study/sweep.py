@@ -1,7 +1,6 @@
 """`fgrpo sweep`: prepare the starting model, train the runs that are missing, and write the summary."""
 
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from fgrpo.evaluation.store import Benchmark
 from fgrpo.objective.settings import describe_method
 from fgrpo.runtime.cores import available_cores
 from fgrpo.runtime.distributed import distributed_from_env
+from fgrpo.runtime.gpus import visible_gpu
 from fgrpo.runtime.progress import progress
 from fgrpo.storage.folders import CONFIG, lock_output_dir, read_config, write_config
 from fgrpo.study.settings import BASE, Study
@@ -74,13 +74,17 @@ def _worker_gpus(study: Study, threads: int) -> list[str | None]:
     if study.shared.device in ("auto", "cuda"):
         import torch
 
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = [visible.split(",")[i] if visible else str(i) for i in range(torch.cuda.device_count())]
-    count = (
-        study.design.workers
-        or len(gpus)
-        or (1 if ":" in study.shared.device else max(1, available_cores() // threads))
-    )
+        gpus = [visible_gpu(index) for index in range(torch.cuda.device_count())]
+    every = [study.given | changes for changes in study.arms.values()]
+    if any(values.get("endpoint") or values.get("vllm_devices") is not None for values in every):
+        # A server holds one run's weights at a time.
+        if (study.design.workers or 1) > 1:
+            raise InputError("With endpoint or vllm_devices, runs take turns, so workers must be 1.")
+        taken = (study.shared.vllm_devices or "").split(",")
+        return [next((gpu for gpu in gpus if gpu not in taken), gpus[0] if gpus else None)]
+    # On a CPU, each vLLM server takes much of the machine's memory.
+    alone = ":" in study.shared.device or any(values.get("engine") == "vllm" for values in every)
+    count = study.design.workers or len(gpus) or (1 if alone else max(1, available_cores() // threads))
     return [gpus[place % len(gpus)] if gpus else None for place in range(count)]
 
 

@@ -11,8 +11,9 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from fgrpo.errors import InputError, describe_error
-from fgrpo.model.loading import restore_weights, save_policy
+from fgrpo.model.loading import restore_weights
 from fgrpo.model.policy import Policy
+from fgrpo.model.saving import save_policy
 from fgrpo.runtime.distributed import Distributed
 from fgrpo.storage.files import atomic_directory, discard
 from fgrpo.storage.folders import FORMAT_VERSION, check_format

@@ -16,12 +16,23 @@ from fgrpo.model.logprobs import micro_batches, token_logprobs
 from fgrpo.model.packing import PromptGroup
 from fgrpo.model.policy import Policy
 from fgrpo.model.prefix import Prefix
-from fgrpo.objective.loss import Tokens, loss_weights, policy_loss
+from fgrpo.objective.loss import Tokens, loss_weights, policy_loss, truncated_importance_weights
 from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.rollout.mismatch import check_gap, logprob_gap
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
 from fgrpo.training.advantages import ScoredGroup
 from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import OptimizerSettings
+
+_GAP_TOKENS = 64  # how many to compare with the sampler's when a step trains on none
+
+
+@dataclass(frozen=True)
+class SamplerCorrection:
+    """How to treat rollouts from a server, whose log-probabilities differ from the trainer's."""
+
+    max_gap: float
+    cap: float | None  # of the importance weights; None turns them off
 
 
 @dataclass
@@ -33,6 +44,7 @@ class _MicroBatch:
     split_prompt: Sequence[int] | None  # set if its group is split over several micro-batches
     advantages: Tensor
     loss_weights: Tensor
+    sampler_logprobs: Tensor | None
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
 
@@ -50,6 +62,7 @@ class Learner:
     micro_batch_tokens: int | None = None
     activation_checkpointing: bool = False
     distributed: Distributed = SINGLE_PROCESS
+    correction: SamplerCorrection | None = None
 
     def __post_init__(self) -> None:
         settings, weights = self.optimization, self.policy.trainable()
@@ -72,10 +85,13 @@ class Learner:
         lr = self.optimization.peak_lr * min(1, step / max(1, self.optimization.lr_warmup_steps))
         sums: Counter[str] = Counter()
         norms: list[float] = []
+        mismatch: dict[str, float] = {}
         for parts in mini_batches:
             with accumulate_in_place(self.policy):
                 for prompt, same_prompt in groupby(parts, lambda part: part.split_prompt):
                     sums.update(self._backward_all(list(same_prompt), prompt))
+            if self.correction and not mismatch:  # before the weights change
+                mismatch = self._mismatch(batch, [*chain.from_iterable(mini_batches)], step, self.correction)
             norms.append(self.optimizer.apply(lr, sums["loss"]))
         totals: Counter[str] = Counter()
         for rank_sums in self.distributed.all_gather(sums):
@@ -86,7 +102,36 @@ class Learner:
             **{name: totals[name] / max(1, len(mini_batches)) for name in means},
             "clip_share": totals["clipped"] / max(1, totals["with_advantage"]),
             "lr": lr,
+            **mismatch,
         }
+
+    def _mismatch(
+        self,
+        batch: Sequence[ScoredGroup],
+        parts: Sequence[_MicroBatch],
+        step: int,
+        correction: SamplerCorrection,
+    ) -> dict[str, float]:
+        """Measure the gap to the sampler's log-probabilities, and stop if it shows other weights."""
+        gaps = [
+            (part.old_logprobs - part.sampler_logprobs)[part.loss_weights > 0].abs()
+            for part in parts
+            if part.old_logprobs is not None and part.sampler_logprobs is not None
+        ]
+        shards = self.distributed.all_gather((sum(g.sum().item() for g in gaps), sum(map(len, gaps))))
+        total, count = map(sum, zip(*shards, strict=True))
+        groups = [item.group for item in batch]
+        if count >= _GAP_TOKENS:
+            gap = total / count
+        else:
+            rollouts, length = groups[0].rollouts, max(2, _GAP_TOKENS // len(groups[0].rollouts))
+            starts = [rollout.truncated(length) for rollout in rollouts]
+            own = logprob_gap(self.policy, groups[0].prompt.tokens, starts, self.temperature)
+            gap = self.distributed.broadcast(own)
+        staleness = max(step - 1 - (r.policy_version or 0) for group in groups for r in group.rollouts)
+        if not staleness:  # otherwise the gap includes what was learned since, and the sampler checks itself
+            check_gap(gap, correction.max_gap)
+        return {"sampler_logprob_gap": gap, "staleness": staleness}
 
     def _plan(self, groups: Sequence[ScoredGroup]) -> list[_MicroBatch]:
         """Choose this rank's rollouts of a mini-batch, and cut them into micro-batches."""
@@ -109,13 +154,18 @@ class Learner:
             PromptGroup(item.group.prompt.tokens, [rollout.tokens for rollout in row])
             for item, row in zip(groups, kept, strict=True)
         ]
-        masks = [rollout.loss_mask for row in kept for rollout in row]
+        flat = [*chain.from_iterable(kept)]
+        masks = [rollout.loss_mask for rollout in flat]
 
         def per_token(values: Tensor, part: slice) -> Tensor:
             """Repeat each rollout's value over its tokens, with 0 for tokens outside the loss mask."""
             lengths = torch.tensor([len(mask) for mask in masks[part]])
             mask = torch.from_numpy(np.fromiter(chain.from_iterable(masks[part]), bool))
             return (values[part].repeat_interleave(lengths) * mask).to(self.policy.device)
+
+        def sampled(part: slice) -> Tensor:
+            values = chain.from_iterable(rollout.logprobs for rollout in flat[part])
+            return self.policy.tensor(np.fromiter(values, np.float32))
 
         advantages, weights = advantages[needed], weights[needed.flatten()]
         return [
@@ -125,6 +175,7 @@ class Learner:
                 part.batch[0].prompt if part.split else None,
                 per_token(advantages, part.rollouts),
                 per_token(weights, part.rollouts),
+                sampled(part.rollouts) if self.correction else None,
             )
             for part in micro_batches(self.policy, batch, self.micro_batch_tokens)
         ]
@@ -160,9 +211,18 @@ class Learner:
             new = token_logprobs(
                 self.policy, part.batch, self.temperature, self.objective.entropy_coef > 0, prefix
             )
-        old = new.logprobs.detach() if part.old_logprobs is None else part.old_logprobs
+        old = part.old_logprobs = new.logprobs.detach() if part.old_logprobs is None else part.old_logprobs
+        importance = None
+        if self.correction and self.correction.cap and part.sampler_logprobs is not None:
+            importance = truncated_importance_weights(old, part.sampler_logprobs, self.correction.cap)
         tokens = Tokens(
-            new.logprobs, old, part.advantages, part.loss_weights, part.reference_logprobs, new.entropy
+            new.logprobs,
+            old,
+            part.advantages,
+            part.loss_weights,
+            part.reference_logprobs,
+            new.entropy,
+            importance,
         )
         loss = policy_loss(tokens, self.objective)
         loss.value.backward()

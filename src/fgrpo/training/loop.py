@@ -25,6 +25,8 @@ class Trainer:
     learner: Learner
     monitor: Monitor  # metrics, logs and held-out evaluation
     recovery: Recovery  # checkpoints and interruptions
+    max_staleness: int = 0
+    _rounds: int = 1  # the batches that the last step drew
 
     def step(self, step: int) -> None:
         """Problems -> rollouts -> verdicts -> advantages -> update -> new weights to the sampler."""
@@ -35,27 +37,36 @@ class Trainer:
         with self.recovery.committing(step):
             metrics = self.learner.update(self._select(scored, step), step)
             self.monitor.on_update(metrics, step)
-        self.collector.sampler.sync(self.learner.policy, step)
+        with self.monitor.syncing():
+            self.collector.sampler.sync(self.learner.policy, step)
 
     def _collect(self, step: int) -> list[Group]:
         """Sample and grade a batch. Dynamic sampling draws more until it has a batch of mixed groups."""
         settings = self.settings
+        if self.max_staleness:
+            self._prefetch(1 + min(self.max_staleness, settings.steps - step))
         groups: list[Group] = []
         for _ in range(settings.max_rounds):
-            first = self.curriculum.problems_drawn
-            requests = [
-                GroupRequest(
-                    problem,
-                    range(settings.group_size),
-                    (settings.seed, SeedPurpose.ROLLOUTS, number),
-                    settings.data,
-                )
-                for number, problem in enumerate(self.curriculum.draw(settings.prompts_per_step), first)
-            ]
-            groups += self.collector.collect(requests, step)
+            groups += self.collector.collect(self._draw(), step)
             if sum(group.mixed for group in groups) >= settings.prompts_per_step:
                 break
+        self._rounds = len(groups) // settings.prompts_per_step
         return groups
+
+    def _draw(self) -> list[GroupRequest]:
+        settings, first = self.settings, self.curriculum.problems_drawn
+        indices = range(settings.group_size)
+        return [
+            GroupRequest(problem, indices, (settings.seed, SeedPurpose.ROLLOUTS, number), settings.data)
+            for number, problem in enumerate(self.curriculum.draw(settings.prompts_per_step), first)
+        ]
+
+    def _prefetch(self, steps: int) -> None:
+        """Start sampling for the next steps. The curriculum is put back, so a checkpoint skips no problem."""
+        state = self.curriculum.state_dict()
+        upcoming = [request for _ in range(steps * self._rounds) for request in self._draw()]
+        self.curriculum.load_state_dict(state)
+        self.collector.prefetch(upcoming)
 
     def _select(self, scored: list[ScoredGroup], step: int) -> list[ScoredGroup]:
         """Choose the groups to train on: all of them, or under dynamic sampling the mixed ones."""

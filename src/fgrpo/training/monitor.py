@@ -42,6 +42,7 @@ class Monitor:
     def __post_init__(self) -> None:
         self._health = Health(self.settings.idle_steps)
         self._is_main = self.distributed.is_main
+        self._sync_seconds = 0.0
 
     @contextmanager
     def running(self, start: int) -> Iterator[None]:
@@ -56,7 +57,14 @@ class Monitor:
             yield
 
     def on_step_begin(self) -> None:
-        self._began = time.perf_counter()
+        self._began = time.perf_counter() - self._sync_seconds
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """Time a weight sync. Its step is already logged, so it counts towards the next one."""
+        began = time.perf_counter()
+        yield
+        self._sync_seconds = time.perf_counter() - began
 
     def on_rollouts(self, scored: Sequence[ScoredGroup], step: int) -> None:
         self._step_metrics = batch_metrics(scored)

@@ -12,21 +12,25 @@ import yaml
 from fgrpo.data.text import read_chunks
 from fgrpo.errors import InputError, describe_error, suggestion
 from fgrpo.model.source import weights_fingerprint
+from fgrpo.rollout.settings import EngineSettings, ServerSettings
 from fgrpo.runtime.user_code import PYTHON_FUNCTION_PREFIX
 from fgrpo.storage.folders import FORMAT_VERSION, check_format, read_config, write_config
 from fgrpo.tasks.paths import resolve_paths
 from fgrpo.training.folder import KIND, RunFolder
 from fgrpo.training.migration import kept_settings, migrate
-from fgrpo.training.settings import MonitorSettings, TrainSettings
+from fgrpo.training.settings import MonitorSettings, OffPolicySettings, TrainSettings
 
 _RECORDS = ("format_version", "kind", "versions", "objective", "weights")  # in config.yaml, but not settings
 _MAX_LENGTH, _MAX_VALUES, _MAX_DEPTH = 500_000, 50_000, 16
 _TOO_DEEP = f"it is nested over {_MAX_DEPTH} levels deep, which is the limit"
 
-# What a resumed run may change, because the steps already taken would have been the same.
+# What a resumed run may change, because it affects how the work is done and not the objective or the data.
 _MAY_CHANGE = {
     *("out", "steps", "device", "micro_batch_tokens", "sampling_batch_size", "activation_checkpointing"),
     *("share_prefix", "verifier_workers", "verifier_timeout", "verifier_memory"),
+    *EngineSettings.model_fields,
+    *ServerSettings.model_fields,
+    *OffPolicySettings.model_fields,
     *set(MonitorSettings.model_fields) - {"eval_data", "holdout", "eval_limit", "rare_trajectories"},
 }
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from fgrpo.data.manifest import digest
 from fgrpo.errors import InputError, explain_out_of_memory
-from fgrpo.model.loading import save_merged, save_policy
 from fgrpo.model.policy import Policy
+from fgrpo.model.saving import save_merged, save_policy
 from fgrpo.objective.rules import Rule
 from fgrpo.objective.settings import describe_method
 from fgrpo.runtime.distributed import Distributed, init_distributed
@@ -96,9 +96,9 @@ def _train(setup: RunSetup, rule: Rule, store_config: Callable[[], None]) -> Run
     """The config is stored as late as possible, so that a run that is refused leaves nothing behind."""
     folder, policy = setup.folder, setup.policy
     _fine_tune(setup, store_config)
-    trainer = setup.trainer(rule)
-    store_config()
-    trainer.run(partial(_save_model, folder, policy, trainer.settings.steps))
+    with setup.trainer(rule) as trainer:
+        store_config()
+        trainer.run(partial(_save_model, folder, policy, trainer.settings.steps))
     return Run(folder.path, folder.model, trainer.monitor.metrics, trainer.monitor.evals)
 
 

@@ -8,7 +8,7 @@ from fgrpo.config import Settings
 from fgrpo.data.settings import ColumnSettings
 from fgrpo.model.settings import PolicySettings, PromptSettings, RuntimeSettings
 from fgrpo.objective.settings import ObjectiveSettings, matched_rate
-from fgrpo.rollout.settings import SamplingSettings
+from fgrpo.rollout.settings import EngineSettings, SamplingSettings, ServerSettings
 from fgrpo.verifiers.settings import VerifierSettings
 
 
@@ -66,6 +66,17 @@ class OptimizerSettings(Settings):
         return self.lr * matched_rate(self.lr_matching_gamma) if self.lr_matching_gamma else self.lr
 
 
+class OffPolicySettings(Settings):
+    """Training on vLLM's rollouts"""
+
+    max_staleness: int = Field(0, ge=0)
+    """How many steps sampling may run ahead of training. With 0, every rollout has the newest weights."""
+    vllm_importance_sampling_correction: bool = True
+    """Weight each token's loss by the trainer's probability over the server's, up to the cap."""
+    vllm_importance_sampling_cap: float = Field(2.0, ge=1)
+    """The largest importance weight."""
+
+
 class SFTSettings(Settings):
     """Supervised warm-up"""
 
@@ -113,6 +124,9 @@ TRAIN_SECTIONS = (
     ObjectiveSettings,
     OptimizerSettings,
     SamplingSettings,
+    EngineSettings,
+    ServerSettings,
+    OffPolicySettings,
     PromptSettings,
     ColumnSettings,
     VerifierSettings,
@@ -127,6 +141,9 @@ class TrainSettings(
     VerifierSettings,
     ColumnSettings,
     PromptSettings,
+    OffPolicySettings,
+    ServerSettings,
+    EngineSettings,
     SamplingSettings,
     OptimizerSettings,
     ObjectiveSettings,
@@ -141,8 +158,15 @@ class TrainSettings(
             return [name.strip() for item in value for name in str(item).split(",")]
         return value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _endpoint_implies_vllm(cls, values: Any) -> Any:
+        return {"engine": "vllm", **values} if isinstance(values, dict) and values.get("endpoint") else values
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.engine != "vllm" and (self.endpoint or self.max_staleness):
+            raise ValueError(f"{'endpoint' if self.endpoint else 'max_staleness'} needs --engine vllm.")
         if self.updates_per_step > self.prompts_per_step:
             raise ValueError(
                 "updates_per_step cannot exceed prompts_per_step: a mini-batch holds whole groups."

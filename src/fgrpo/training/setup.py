@@ -1,7 +1,9 @@
 """Build a run's parts from its settings. Each part receives only the settings that it uses."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +13,14 @@ from fgrpo.errors import InputError
 from fgrpo.evaluation.exact import score_solutions, tokenize_solutions
 from fgrpo.evaluation.trajectories import RareSet
 from fgrpo.model.capabilities import detect_capabilities
-from fgrpo.model.loading import load_policy, policy_from_model
+from fgrpo.model.loading import (
+    ModelFiles,
+    load_policy,
+    policy_from_model,
+    read_model_files,
+    resolve_device,
+    resolve_dtype,
+)
 from fgrpo.model.packing import PromptGroup
 from fgrpo.model.policy import Policy
 from fgrpo.model.prompts import PromptRenderer
@@ -19,7 +28,6 @@ from fgrpo.model.settings import PolicySettings, PromptSettings, RuntimeSettings
 from fgrpo.objective.rules import Rule
 from fgrpo.objective.settings import ObjectiveSettings
 from fgrpo.rollout.collector import RolloutCollector
-from fgrpo.rollout.local import LocalSampler
 from fgrpo.rollout.settings import SeedPurpose
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
 from fgrpo.tasks.registry import TASKS, task_model
@@ -28,10 +36,12 @@ from fgrpo.training.advantages import AdvantageEstimator
 from fgrpo.training.checkpoint import Checkpoints
 from fgrpo.training.curriculum import ShuffledEpochs
 from fgrpo.training.data import Data, completion_limit, drop_long_prompts, drop_ungradable, longest_rollout
+from fgrpo.training.engine import open_sampler, shares_device
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.heldout import HeldOutEvaluator
-from fgrpo.training.learner import Learner
+from fgrpo.training.learner import Learner, SamplerCorrection
 from fgrpo.training.loop import Trainer
+from fgrpo.training.memory import MemoryEstimate, device_memory, estimate_memory, warn_if_too_large
 from fgrpo.training.monitor import Monitor
 from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.recovery import Recovery
@@ -68,8 +78,10 @@ class RunSetup:
             raise InputError("sft_steps needs a task that lists its solutions, such as --data maze:11.")
         self._data = data.map(lambda problems: drop_ungradable(problems, verifier))
 
+        self._memory: MemoryEstimate | None = None
+        self._verifier = verifier
         self.policy = policy = self._starting_policy()
-        render = PromptRenderer(policy.tokenizer, settings.section(PromptSettings))
+        self._render = render = PromptRenderer(policy.tokenizer, settings.section(PromptSettings))
         if limit := settings.max_prompt_tokens:
             self._data = self._data.map(lambda problems: drop_long_prompts(problems, render, limit))
         lengths = [
@@ -81,13 +93,13 @@ class RunSetup:
             trajectories.check_tokenizer(policy)
             self._rare = trajectories.rarest()
             lengths.append(self._rare.longest)
-        _describe(
-            policy, self._data, detect_capabilities(policy, max(lengths), settings.share_prefix), distributed
-        )
-        sampler = LocalSampler(
-            policy, self._max_new_tokens, settings.temperature, settings.sampling_batch_size
-        )
-        self._collector = RolloutCollector(render, sampler, verifier, distributed)
+        self._longest = max(lengths)
+        if settings.engine == "vllm" and data.train.generated:
+            # Only a sample of the prompts was measured, and a server refuses what exceeds its limit.
+            roomy = 2 * self._longest - self._max_new_tokens
+            self._longest = min(roomy, policy.context_length or roomy)
+        no_sharing = detect_capabilities(policy, self._longest, settings.share_prefix)
+        _describe(policy, self._data, no_sharing, distributed)
 
     def sft_trainer(self) -> SFTTrainer | None:
         """Return the supervised warm-up, unless there is none or it has already finished."""
@@ -108,9 +120,10 @@ class RunSetup:
             self.distributed,
         )
 
-    def trainer(self, rule: Rule) -> Trainer:
-        """Return the RL trainer, restored from the run's newest checkpoint if there is one."""
-        settings, folder, held_out = self._settings, self.folder, self._data.held_out
+    @contextmanager
+    def trainer(self, rule: Rule) -> Iterator[Trainer]:
+        """Yield the RL trainer, restored from the run's newest checkpoint if there is one."""
+        settings, folder = self._settings, self.folder
         curriculum = ShuffledEpochs(self._data.train.problems, (settings.seed, SeedPurpose.DATA_ORDER))
         learner = create_learner(self.policy, settings, self._max_new_tokens, self.distributed)
         checkpoints = Checkpoints(
@@ -119,33 +132,63 @@ class RunSetup:
         recovery = Recovery(
             folder, checkpoints, curriculum, steps=settings.steps, save_every=settings.save_every
         )
-        monitor = Monitor(
+        estimator = AdvantageEstimator(learner.objective, rule, self._max_new_tokens)
+        lengths = self._max_new_tokens, self._longest
+        opened = open_sampler(settings, self.policy, folder.path, lengths, self._memory, self.distributed)
+        with opened as (sampler, max_gap):
+            if max_gap:
+                cap = settings.vllm_importance_sampling_cap
+                learner.correction = SamplerCorrection(
+                    max_gap, cap if settings.vllm_importance_sampling_correction else None
+                )
+            collector = RolloutCollector(self._render, sampler, self._verifier, self.distributed)
+            monitor = self._monitor(collector, learner.objective.gamma_at)
+            run = settings.section(RunSettings)
+            yield Trainer(
+                run, curriculum, collector, estimator, learner, monitor, recovery, settings.max_staleness
+            )
+
+    def _monitor(self, collector: RolloutCollector, gamma_at: Callable[[int], float]) -> Monitor:
+        settings, folder, held_out = self._settings, self.folder, self._data.held_out
+        return Monitor(
             settings.section(MonitorSettings),
             folder,
             settings.steps,
-            learner.objective.gamma_at,
-            self._held_out_evaluator(held_out) if held_out else None,
+            gamma_at,
+            self._held_out_evaluator(held_out, collector) if held_out else None,
             partial(self._rare.mean_rise, self.policy, settings.micro_batch_tokens) if self._rare else None,
             partial(open_trackers, settings.log_to, settings.model_dump(), folder.path),
             self.distributed,
-        )
-        estimator = AdvantageEstimator(learner.objective, rule, self._max_new_tokens)
-        return Trainer(
-            settings.section(RunSettings), curriculum, self._collector, estimator, learner, monitor, recovery
         )
 
     def _starting_policy(self) -> Policy:
         settings, runtime = self._settings, self._settings.section(RuntimeSettings)
         source = str(self.folder.sft_model) if self._sft_done else settings.model
         if not (untrained := task_model(source)):
-            return load_policy(runtime, source, settings.section(PolicySettings), settings.seed)
+            files = read_model_files(source, runtime.trust_remote_code)
+            self._memory = self._check_memory(files)
+            return load_policy(runtime, files, settings.section(PolicySettings), settings.seed)
         if settings.lora_rank:
             raise InputError(f"{source} is a new model with random weights, so LoRA has nothing to adapt.")
         task, name = untrained
         context = max(len(problems.problems[0].prompt) for problems in self._data.sets) + self._max_new_tokens
         return policy_from_model(runtime, *task.create_model(name, context, settings.seed))
 
-    def _held_out_evaluator(self, held_out: ProblemSet) -> HeldOutEvaluator:
+    def _check_memory(self, files: ModelFiles) -> MemoryEstimate | None:
+        settings, device = self._settings, resolve_device(self._settings.device)
+        dtype, rank = resolve_dtype(settings.dtype, device), files.lora_rank or settings.lora_rank
+        try:
+            estimate = estimate_memory(files.config, settings, dtype, device, self._max_new_tokens, rank)
+        except Exception as error:  # an architecture may fail in any way without weights, and still load
+            log.debug("The memory cannot be estimated: %s", error)
+            return None
+        if not shares_device(settings, device):
+            estimate = replace(estimate, sampling=0)
+        if settings.steps or settings.sft_steps:
+            warn_if_too_large(estimate, settings, device_memory(device))
+        return estimate
+
+    def _held_out_evaluator(self, held_out: ProblemSet, collector: RolloutCollector) -> HeldOutEvaluator:
         settings, problems = self._settings, distinct(held_out.problems)
         task = TASKS.get(settings.verifier or problems[0].verifier or "")
         score_exactly = None
@@ -160,7 +203,7 @@ class RunSetup:
             self.folder,
             source_name(held_out.source),
             problems,
-            self._collector,
+            collector,
             settings.eval_samples,
             settings.seed,
             settings.data,
@@ -169,9 +212,7 @@ class RunSetup:
         )
 
     def _solutions(self, task: Task) -> Callable[[Problem], PromptGroup]:
-        return partial(
-            tokenize_solutions, task=task, render=self._collector.render, tokenizer=self.policy.tokenizer
-        )
+        return partial(tokenize_solutions, task=task, render=self._render, tokenizer=self.policy.tokenizer)
 
 
 def create_learner(

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 from pyarrow import parquet
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from fgrpo.data.problem import Problem
 from fgrpo.data.sources import source_name
@@ -21,6 +21,7 @@ from fgrpo.integrations.verl_export.overrides import (
     overrides,
 )
 from fgrpo.model.conversation import as_plain_text, conversation
+from fgrpo.model.policy import find_context_length
 from fgrpo.model.prompts import PromptRenderer, read_template
 from fgrpo.model.settings import PromptSettings
 from fgrpo.model.source import model_source
@@ -42,21 +43,33 @@ _LAUNCH = """\
 # Set NNODES and GPUS_PER_NODE. Arguments go to verl as further overrides.
 set -euo pipefail
 here="$(cd "$(dirname "${{BASH_SOURCE[0]}}")" && pwd)"
+NNODES="${{NNODES:-{nnodes}}}" GPUS_PER_NODE="${{GPUS_PER_NODE:-{gpus_per_node}}}"
+
+# Overrides that may change the batch or how it is split are left for verl to check.
+resized='batch_size=|rollout\\.n=|nnodes=|n_gpus_per_node=|parallel_size='
+if [[ ! "$*" =~ $resized ]] && (({mini_batch} % (NNODES * GPUS_PER_NODE))); then
+    echo "A mini-batch of {mini_batch} rollouts does not divide among $((NNODES * GPUS_PER_NODE)) GPUs." \\
+        "Set NNODES and GPUS_PER_NODE, or export another batch size." >&2
+    exit 2
+fi
 
 exec python3 -m verl.trainer.main_ppo \\
     {overrides} \\
     "data.train_files='$here/train.parquet'" \\
     "data.val_files='$here/val.parquet'" \\
     "trainer.default_local_dir='$here/checkpoints'" \\
-    "trainer.nnodes=${{NNODES:-1}}" \\
-    "trainer.n_gpus_per_node=${{GPUS_PER_NODE:-8}}" \\
+    "trainer.nnodes=$NNODES" \\
+    "trainer.n_gpus_per_node=$GPUS_PER_NODE" \\
     "$@"
 """
 
 
-def export_to_verl(settings: TrainSettings) -> Path:
+def export_to_verl(
+    settings: TrainSettings, nnodes: int | None = None, gpus_per_node: int | None = None
+) -> Path:
     """Fill `settings.out`, and return the script."""
     check_expressible(settings)
+    cluster = _cluster(settings, nnodes, gpus_per_node)
     if (Path(model_source(settings.model)) / "adapter_config.json").exists():
         raise InputError(f"model: {settings.model} is an adapter. Export from a whole model.")
     log.info("Method: %s", describe_method(settings.algorithm, settings.gamma, settings.advantage))
@@ -87,6 +100,7 @@ def export_to_verl(settings: TrainSettings) -> Path:
             _length(problem, render, settings) for problem in (*train, *held_out)
         )
         new_tokens = completion_limit(data.train, settings.max_new_tokens, settings.overlong_buffer)
+        _check_context(settings, prompt_tokens, new_tokens)
         values = overrides(settings, prompt_tokens, new_tokens, validates=data.held_out is not None)
         values["trainer.experiment_name"] = folder.resolve().name
         if settings.chat_template:
@@ -98,12 +112,44 @@ def export_to_verl(settings: TrainSettings) -> Path:
         write_config(folder, KIND, settings.model_dump())
         for name, rows in tables.items():
             parquet.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
-        write_text(folder / SCRIPT, _LAUNCH.format(overrides=" \\\n    ".join(lines)))
+        write_text(folder / SCRIPT, _LAUNCH.format(**cluster, overrides=" \\\n    ".join(lines)))
         (folder / SCRIPT).chmod(0o755)
     _warn_of_differences(settings)
     held = f"{len(held_out):,} held out" if data.held_out else "none held out"
     log.info("Wrote %s problems, %s.", f"{len(train):,}", held)
     return folder / SCRIPT
+
+
+def _cluster(settings: TrainSettings, nnodes: int | None, gpus_per_node: int | None) -> dict[str, int]:
+    """Return the script's sizes. verl gives each GPU an equal share of every mini-batch."""
+    nodes, per_node = 1 if nnodes is None else nnodes, 8 if gpus_per_node is None else gpus_per_node
+    if min(nodes, per_node) < 1:
+        raise InputError("nnodes and gpus_per_node must be at least 1.")
+    mini_batch = settings.prompts_per_step // settings.updates_per_step * settings.group_size
+    if mini_batch % (nodes * per_node):
+        fault = (
+            f"A mini-batch of {mini_batch} rollouts (prompts_per_step x group_size / updates_per_step) "
+            f"does not divide among {nodes * per_node} GPUs."
+        )
+        if nnodes or gpus_per_node:
+            raise InputError(f"{fault} Change one of those settings, or the number of GPUs.")
+        log.warning("%s The script will refuse to start until GPUS_PER_NODE divides it.", fault)
+    return {"nnodes": nodes, "gpus_per_node": per_node, "mini_batch": mini_batch}
+
+
+def _check_context(settings: TrainSettings, prompt_tokens: int, new_tokens: int) -> None:
+    source = model_source(settings.model)
+    try:
+        config = AutoConfig.from_pretrained(source, trust_remote_code=settings.trust_remote_code)
+    except (OSError, ValueError):
+        log.warning("Cannot load the config of %s, so its context length goes unchecked.", source)
+        return
+    if (context := find_context_length(config.get_text_config())) and prompt_tokens + new_tokens > context:
+        raise InputError(
+            f"Prompts of {prompt_tokens} tokens and max_new_tokens of {new_tokens} need a max_model_len of "
+            f"{prompt_tokens + new_tokens}, but the model's context is {context}. "
+            "Lower max_new_tokens or max_prompt_tokens."
+        )
 
 
 def _rows(problems: Sequence[Problem], source: str, settings: PromptSettings) -> list[Mapping[str, Any]]:

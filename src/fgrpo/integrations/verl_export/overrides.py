@@ -7,6 +7,7 @@ from fgrpo.data.settings import ColumnSettings
 from fgrpo.errors import InputError
 from fgrpo.model.settings import PromptSettings
 from fgrpo.model.source import model_source
+from fgrpo.rollout.settings import EngineSettings, ServerSettings
 from fgrpo.runtime.user_code import is_function_spec
 from fgrpo.tasks.registry import task_model
 from fgrpo.training.settings import OptimizerSettings, TrainSettings
@@ -34,6 +35,8 @@ IGNORED = {
     "activation_checkpointing",
     "log_groups",
     "idle_steps",
+    *EngineSettings.model_fields,
+    *ServerSettings.model_fields,
 }
 
 UNSUPPORTED = set(TrainSettings.model_fields) - EXPORTED - IGNORED

@@ -1,0 +1,71 @@
+"""Save a policy so that it loads wherever its base model does."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from fgrpo.model import multimodal
+from fgrpo.model.loading import without_progress_bars
+from fgrpo.model.policy import Policy
+
+
+def save_policy(policy: Policy, folder: Path) -> None:
+    """Save the model, or under LoRA the adapter alone, with the tokenizer."""
+    if policy.adapter:
+        _save_adapter(policy, folder)
+    else:
+        _save_whole(policy.model, policy.multimodal_base, folder)
+    policy.tokenizer.save_pretrained(folder)
+
+
+def save_merged(policy: Policy, folder: Path) -> None:
+    """Fold the adapter into the model and save that. The policy cannot be trained afterwards."""
+    # In bfloat16 the sum would round small updates away.
+    _save_whole(policy.adapter.to("cpu", torch.float32).merge_and_unload(), policy.multimodal_base, folder)
+    policy.tokenizer.save_pretrained(folder)
+
+
+def save_for_serving(policy: Policy, folder: Path) -> None:
+    """Save only what a running server needs: the adapter, or the weights in the compute precision."""
+    if policy.adapter:
+        _save_adapter(policy, folder)
+        return
+    model = policy.model
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    keep = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    copies: dict[int, torch.Tensor] = {}  # by address, so that tied weights stay tied
+    state = model.state_dict()
+    for name, weight in state.items():
+        if name in names and not any(part in name for part in keep):
+            if weight.data_ptr() not in copies:
+                copies[weight.data_ptr()] = weight.to(policy.dtype).cpu()
+            state[name] = copies[weight.data_ptr()]
+    _save_pretrained(model, folder, state_dict=state)
+
+
+def _save_adapter(policy: Policy, folder: Path) -> None:
+    policy.adapter.save_pretrained(folder)
+    if policy.multimodal_base:
+        multimodal.add_adapter_aliases(folder, policy.multimodal_base)
+
+
+def _save_whole(model: Any, multimodal_base: Path | None, folder: Path) -> None:
+    if not multimodal_base:
+        _save_pretrained(model, folder)
+        return
+    with without_progress_bars():
+        _save_pretrained(multimodal.with_other_modalities(model, multimodal_base), folder)
+    multimodal.copy_processor_files(multimodal_base, folder)
+
+
+def _save_pretrained(model: Any, folder: Path, **options: Any) -> None:
+    # transformers loads generation settings that it then refuses to save, such as top_k without do_sample.
+    shipped, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        with without_progress_bars():
+            model.save_pretrained(folder, **options)
+    finally:
+        model.generation_config = shipped
+    shipped.to_json_file(folder / "generation_config.json")

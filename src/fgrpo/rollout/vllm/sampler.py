@@ -1,0 +1,185 @@
+"""The sampler that exchanges token ids with a vLLM server, and sends it new weights."""
+
+import queue
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fgrpo.errors import FgrpoError, InputError
+from fgrpo.model.policy import Policy
+from fgrpo.model.saving import save_for_serving
+from fgrpo.rollout.mismatch import check_gap, default_max_gap, logprob_gap
+from fgrpo.rollout.rollout import Rollout
+from fgrpo.rollout.sampler import Request, Response, decode_rollout, request_seed
+from fgrpo.rollout.vllm.server import Server
+from fgrpo.storage.files import discard
+
+_ADAPTER = "fgrpo-adapter"
+_PROBE_SAMPLES, _PROBE_TOKENS = 8, 8
+
+
+class _Started(NamedTuple):
+    reply: Future[Any]
+    version: int
+
+
+@dataclass
+class VLLMSampler:
+    """Yields one response for each request."""
+
+    server: Server
+    tokenizer: Any
+    stop_tokens: Sequence[int]
+    weights_folder: Path  # the server reads new weights from here
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop: Sequence[str] = ()
+    max_staleness: int = 0
+    sleep_mode: bool = False  # the server gives its GPU memory back after each `generate`
+    max_logprob_gap: float | None = None
+    policy_version: int = 0
+    _prefetched: dict[tuple[Any, ...], _Started] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._client, self._model = self.server.client, self.server.model
+        self._asleep = False
+        self._last_prompt: Sequence[int] = ()
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[Response]:
+        if not requests:
+            return
+        self._wake_up()
+        self._last_prompt = requests[-1].prompt.tokens
+        started = [self._prefetched_or_new(request) for request in requests]
+        for position in self._as_completed([item.reply for item in started]):
+            request, (reply, version) = requests[position], started[position]
+            started[position] = _Started(Future(), version)  # a long evaluation must not keep every reply
+            rollouts = self._rollouts(reply.result(), len(request.indices), self.max_new_tokens, version)
+            yield Response(position, request.indices, rollouts)
+        if self.sleep_mode:
+            self._client.sleep()
+            self._asleep = True
+
+    def prefetch(self, requests: Sequence[Request]) -> None:
+        wanted = {_key(request): self._prefetched_or_new(request) for request in requests}
+        for unwanted in self._prefetched.values():
+            unwanted.reply.cancel()
+        self._prefetched = wanted
+
+    def sync(self, policy: Policy, version: int) -> None:
+        discard(self.weights_folder)
+        save_for_serving(policy, self.weights_folder)
+        # A rollout must come from one version of the weights, so those in progress end first.
+        for _ in self._as_completed([item.reply for item in self._prefetched.values()]):
+            pass
+        self._wake_up()
+        if policy.adapter:
+            self.load_adapter(str(self.weights_folder))
+        else:
+            self._client.reload_weights(str(self.weights_folder))
+        self._client.reset_prefix_cache()  # it holds keys and values from the old weights
+        self.policy_version = version
+        if self.max_staleness and self._last_prompt:
+            # Stale rollouts differ from the trainer anyway, so they cannot show a reload that failed.
+            self.check_weights(policy, self._last_prompt)
+
+    def load_adapter(self, source: str) -> None:
+        self._client.load_adapter(_ADAPTER, source)
+        self._model = _ADAPTER
+
+    def check_weights(self, policy: Policy, prompt: Sequence[int]) -> None:
+        """Sample a few tokens, and stop unless the policy gives them the same log-probabilities."""
+        length = min(_PROBE_TOKENS, self.max_new_tokens)
+        plain = {"max_tokens": length, "temperature": 1, "top_k": -1, "top_p": 1, "stop": []}
+        reply = self._client.complete(self._body(prompt, _PROBE_SAMPLES, self.policy_version) | plain)
+        for _ in self._as_completed([reply]):
+            rollouts = self._rollouts(reply.result(), _PROBE_SAMPLES, length, self.policy_version)
+            limit = self.max_logprob_gap or default_max_gap(policy.dtype, self.server.dtype)
+            check_gap(logprob_gap(policy, prompt, rollouts), limit)
+
+    def _prefetched_or_new(self, request: Request) -> _Started:
+        found = self._prefetched.pop(_key(request), None)
+        if found and self.policy_version - found.version <= self.max_staleness:
+            return found
+        body = self._body(
+            request.prompt.tokens, len(request.indices), request_seed(request, request.indices[0])
+        )
+        return _Started(self._client.complete(body), self.policy_version)
+
+    def _body(self, prompt: Sequence[int], count: int, seed: int) -> dict[str, Any]:
+        """Set every sampling parameter, since the server takes missing ones from the generation config."""
+        greedy = self.temperature == 0  # vLLM refuses n > 1 at temperature 0
+        return {
+            "model": self._model,
+            "prompt": list(prompt),
+            "n": count,
+            "seed": seed if self.server.takes_seeds else None,
+            "max_tokens": self.max_new_tokens,
+            "temperature": 1 if greedy else self.temperature,
+            "top_k": 1 if greedy else self.top_k or -1,
+            "top_p": self.top_p,
+            "min_p": 0,
+            "repetition_penalty": 1,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "ignore_eos": True,  # so that only our own stop tokens count
+            "stop_token_ids": list(self.stop_tokens),
+            "stop": list(self.stop),
+            "skip_special_tokens": False,
+            "return_token_ids": True,
+            "logprobs": 0,  # of the sampled token alone
+        }
+
+    def _rollouts(self, reply: Any, count: int, limit: int, version: int) -> list[Rollout]:
+        choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+        if len(choices) != count or any(c["finish_reason"] not in ("stop", "length") for c in choices):
+            raise FgrpoError(f"The vLLM server aborted a completion. {self._client.diagnose()}")
+        rollouts = []
+        for choice in choices:
+            tokens, logprobs = (
+                choice.get("token_ids"),
+                (choice.get("logprobs") or {}).get("token_logprobs", []),
+            )
+            if not tokens or len(tokens) != len(logprobs):
+                raise InputError(
+                    "The server did not return token ids with their log-probabilities. Upgrade vLLM."
+                )
+            if choice["finish_reason"] == "length" and len(tokens) < limit:
+                raise InputError(
+                    f"The server cut a completion off at {len(tokens)} tokens instead of {limit}. "
+                    "Start it with --generation-config vllm and a larger --max-model-len."
+                )
+            # The server does not give entropies. The negative log-probability is an unbiased estimate.
+            entropy = -sum(logprobs)
+            rollouts.append(
+                decode_rollout(
+                    self.tokenizer, self.stop_tokens, self.stop, tokens, logprobs, version, entropy
+                )
+            )
+        return rollouts
+
+    def _as_completed(self, replies: Iterable[Future[Any]]) -> Iterator[int]:
+        """Yield positions. The timeout restarts with each reply, since the others may be queued behind it."""
+        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+        count = 0
+        for count, reply in enumerate(replies, 1):
+            reply.add_done_callback(lambda _, position=count - 1: ended.put(position))  # type: ignore[misc]
+        del replies
+        try:
+            for _ in range(count):
+                yield ended.get(timeout=self._client.timeout)
+        except queue.Empty:
+            raise self._client.unresponsive() from None
+
+    def _wake_up(self) -> None:
+        if self._asleep:
+            self._client.wake_up()
+            self._asleep = False
+
+
+def _key(request: Request) -> tuple[Any, ...]:
+    return request.seed, tuple(request.indices), tuple(request.prompt.tokens)

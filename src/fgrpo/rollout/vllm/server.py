@@ -1,0 +1,190 @@
+"""Start a vLLM server for one job, or check the one that the user started."""
+
+import logging
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from fgrpo.errors import FgrpoError, InputError, printable
+from fgrpo.rollout.settings import EngineSettings, ServerSettings
+from fgrpo.rollout.vllm.client import VLLMClient
+from fgrpo.runtime.process_group import ProcessGroup
+
+log = logging.getLogger(__name__)
+
+_HOST = "127.0.0.1"  # development mode lets anyone who reaches the port load weights
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of --max-lora-rank
+_STOP_SECONDS = 10
+# With these, vLLM would try to join the trainer's own torchrun job.
+_LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_")
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    """What the server must serve, and where."""
+
+    model: str
+    dtype: str
+    max_model_len: int
+    temperature: float = 1.0
+    lora_rank: int = 0
+    trust_remote_code: bool = False
+    devices: str | None = None  # its CUDA_VISIBLE_DEVICES; None on a CPU
+    gpu_memory_utilization: float | None = None
+    sleep_mode: bool = False
+
+
+@dataclass(frozen=True)
+class Server:
+    client: VLLMClient
+    model: str  # its name for the base model
+    dtype: str
+    takes_seeds: bool = True
+
+
+@contextmanager
+def open_server(
+    plan: ServerPlan, engine: EngineSettings, settings: ServerSettings, log_path: Path
+) -> Iterator[Server]:
+    """Yield a server that is ready. One that is started here ends with the block, or with this process."""
+    if settings.endpoint:
+        key = os.environ.get(settings.api_key_env, "")
+        with closing(VLLMClient(settings.endpoint, key, settings.request_timeout)) as client:
+            yield _checked(client, plan)
+        return
+    with socket.create_server((_HOST, 0)) as reserved:
+        port = reserved.getsockname()[1]
+    name = f"fgrpo-{uuid.uuid4().hex[:8]}"  # if another server takes the port first, it refuses this name
+    command = server_command(plan, engine, name, port)
+    log.info("Starting vLLM. Its log is %s.", log_path)
+    with log_path.open("ab", buffering=0) as output:
+        output.write(os.fsencode(f"$ {shlex.join(command)}\n"))
+        try:
+            group = ProcessGroup(
+                command, env=server_environment(plan), stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        except OSError as error:
+            raise InputError(
+                f"Cannot run {command[0]!r}: {error.strerror}. Install vLLM in an environment of its own, "
+                "and pass the path of its `vllm` as --vllm-command."
+            ) from None
+        diagnose = partial(_diagnose, group.process, log_path, output.tell())
+    try:
+        with closing(VLLMClient(f"http://{_HOST}:{port}", "", settings.request_timeout, diagnose)) as client:
+            _wait_until_ready(group.process, client, port)
+            yield Server(client, name, _option(engine.vllm_arguments, "--dtype") or plan.dtype)
+    finally:
+        try:
+            group.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                group.process.wait(_STOP_SECONDS)
+        finally:
+            group.close()
+
+
+def server_command(plan: ServerPlan, engine: EngineSettings, name: str, port: int) -> list[str]:
+    """The user's arguments come after our defaults, which they override, but before the address."""
+    program, *rest = shlex.split(engine.vllm_command)
+    command = [os.path.expanduser(program), *rest]  # noqa: PTH111 (pathlib would drop a leading ./)
+    command += [] if rest[-1:] == ["serve"] else ["serve"]
+    command += [plan.model, "--dtype", plan.dtype, "--max-model-len", str(plan.max_model_len)]
+    command += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
+    command += ["--trust-remote-code"] * plan.trust_remote_code + ["--enable-sleep-mode"] * plan.sleep_mode
+    if not plan.devices:
+        command += [
+            "--no-enable-chunked-prefill"
+        ]  # on a CPU, vLLM dies if it splits a seeded request's prompt
+    if plan.gpu_memory_utilization:
+        command += ["--gpu-memory-utilization", f"{plan.gpu_memory_utilization:.2f}"]
+    if plan.lora_rank:
+        rank = next((rank for rank in _LORA_RANKS if rank >= plan.lora_rank), plan.lora_rank)
+        command += ["--enable-lora", "--max-lora-rank", str(rank)]
+    extra, cards = engine.vllm_arguments, len((plan.devices or "").split(","))
+    layouts = [f"--{kind}-parallel-size" for kind in ("tensor", "pipeline", "data")] + ["-tp", "-pp", "-dp"]
+    if cards > 1 and not any(_option(extra, flag) for flag in layouts):
+        command += ["--data-parallel-size", str(cards)]
+    if cards > 1:
+        command += ["--api-server-count", "1"]  # with more, each would have its own list of adapters
+    return [*command, *extra, "--served-model-name", name, "--host", _HOST, "--port", str(port)]
+
+
+def server_environment(plan: ServerPlan) -> dict[str, str]:
+    # Sleep mode has its own allocator, which refuses expandable segments.
+    allocator = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if plan.sleep_mode else ()
+    inherited = {
+        key: value
+        for key, value in os.environ.items()
+        if key not in ("RANK", "WORLD_SIZE", "VLLM_API_KEY", *allocator)
+        and not key.startswith(_LAUNCHER_PREFIXES)
+    }
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": _HOST}
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    needed = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(plan.lora_rank > 0))}
+    return defaults | inherited | needed | ({"CUDA_VISIBLE_DEVICES": plan.devices} if plan.devices else {})
+
+
+def _option(arguments: list[str], flag: str) -> str | None:
+    words = [part for word in arguments for part in word.replace("_", "-").split("=", 1)]
+    return dict(pairwise(words)).get(flag)
+
+
+def _wait_until_ready(process: Any, client: VLLMClient, port: int) -> None:
+    deadline = time.monotonic() + client.timeout
+    while process.poll() is None:
+        with suppress(OSError), socket.create_connection((_HOST, port), timeout=5):
+            break
+        if time.monotonic() > deadline:
+            raise client.unresponsive()
+        time.sleep(0.1)
+    else:
+        raise FgrpoError(f"vLLM did not start. {client.diagnose()}")
+    client.models()
+
+
+def _diagnose(process: Any, log_path: Path, start: int) -> str:
+    status = process.poll()
+    with log_path.open("rb") as file:
+        file.seek(max(start, log_path.stat().st_size - 2**18))
+        lines = file.read().decode(errors="replace").splitlines()
+    # The cause is usually an exception in a worker, far above the end of the log.
+    errors = [line[-300:] for line in lines if re.search("[Ee]rror:", line) and "WARNING" not in line]
+    shown = [*dict.fromkeys(errors)][:3] or [line[-300:] for line in lines[-5:]]
+    ended = "" if status is None else f"It exited with status {status}. "
+    return printable("\n  ".join([f"{ended}From its log, {log_path}:", *shown]))
+
+
+def _checked(client: VLLMClient, plan: ServerPlan) -> Server:
+    """Name every flag that the user's server lacks."""
+    name, config = client.models()[0]["id"], client.config()
+    model, lora = config["model_config"], config.get("lora_config")
+    missing = []
+    if plan.temperature != 1 and model["logprobs_mode"] != "processed_logprobs":
+        missing.append("--logprobs-mode processed_logprobs")
+    if model["max_model_len"] < plan.max_model_len:
+        missing.append(f"--max-model-len {plan.max_model_len}")
+    if plan.lora_rank and not lora:
+        missing.append("--enable-lora")
+    if plan.lora_rank > (lora["max_lora_rank"] if lora else 16):
+        missing.append(f"--max-lora-rank {next((r for r in _LORA_RANKS if r >= plan.lora_rank), 512)}")
+    if missing:
+        raise InputError(f"The vLLM server at {client.url} must be started with {' and '.join(missing)}.")
+    on_cpu = config.get("device_config", {}).get("device_type") == "cpu"
+    if unseeded := on_cpu and config["scheduler_config"]["enable_chunked_prefill"]:
+        log.warning(
+            "Seeded requests can crash vLLM on a CPU, so the seed is not sent and samples will not be "
+            "reproducible. To avoid that, start the server with --no-enable-chunked-prefill."
+        )
+    return Server(client, name, str(model["dtype"]).removeprefix("torch."), not unseeded)

@@ -1,0 +1,236 @@
+"""Training, evaluating and sweeping through a mock of vLLM. test_real_vllm.py uses the real one."""
+
+import subprocess
+import threading
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+from mock_vllm import COMMAND, MockVLLM
+from safetensors.torch import load_file
+
+import fgrpo
+from fgrpo.cli.main import main
+from fgrpo.rollout.vllm.client import VLLMClient
+from fgrpo.rollout.vllm.sampler import VLLMSampler
+from fgrpo.rollout.vllm.server import Server
+from fgrpo.storage.files import read_rows
+from fgrpo.training import engine
+from fgrpo.training.memory import MemoryEstimate
+from fgrpo.training.settings import TrainSettings
+
+SIZES = {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 3, "lr": 1e-2, "steps": 3}
+
+
+def starts_low(completion):
+    return completion[:1] in ("0", "1", "2", "3", "4", "5", "6")
+
+
+@pytest.fixture
+def server(model_folder):
+    with MockVLLM(model_folder) as mock:
+        threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
+        yield mock
+        mock.shutdown()
+
+
+@pytest.fixture
+def train(server, model_folder, sums, tmp_path):
+    usual = {"model": model_folder, "data": sums, "verifier": starts_low, "endpoint": server.url, **SIZES}
+    return lambda out="run", **changes: fgrpo.train(**{**usual, "out": tmp_path / out, **changes})
+
+
+def same_weights(first, second):
+    a, b = (load_file(run / "model" / "model.safetensors") for run in (first, second))
+    return all(torch.allclose(a[name], b[name], atol=1e-3) for name in a)
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"dynamic_sampling": True, "updates_per_step": 2}])
+def test_the_server_follows_the_trainer(train, server, changes):
+    run = train(temperature=0.7, holdout=2, eval_samples=2, lr=1e-3, **changes)
+    assert [(row["sampler_logprob_gap"] < 1e-4, row["staleness"]) for row in run.metrics] == [(True, 0)] * 3
+    assert [row["step"] for row in run.evals] == [0, 3]
+    load = "/v1/load_lora_adapter" if "lora_rank" in changes else "/collective_rpc"
+    assert [
+        after for call, after in zip(server.calls, [*server.calls[1:], None], strict=True) if call == load
+    ] == ["/reset_prefix_cache"] * 4
+    assert not (run.out / ".vllm-weights").exists()
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora_rank": 2, "lr": 0.1}, {"max_staleness": 1}])
+def test_a_reload_that_changes_nothing_stops_the_run(train, server, tmp_path, changes):
+    server.ignores_reloads = True
+    with pytest.raises(fgrpo.FgrpoError, match=r"sampler_logprob_gap is .* not sampling from the weights"):
+        train(**changes)
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000001"]
+    server.ignores_reloads = False
+    assert len(train(resume=True, **changes).metrics) == 3
+
+
+def test_lora_can_follow_a_full_run_on_the_same_server(train, server):
+    train("full")
+    assert train("lora", lora_rank=2, steps=1).metrics[0]["sampler_logprob_gap"] < 1e-4
+
+
+def test_the_gap_is_logged_when_no_group_is_active(train):
+    run = train(verifier=lambda completion: 0, steps=1)
+    assert (run.metrics[0]["active_groups"], run.metrics[0]["sampler_logprob_gap"] < 1e-4) == (0, True)
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_sampling_runs_ahead_by_max_staleness_and_skips_no_problem(train, server, limit):
+    def problems(run):
+        return [(row["step"], row["problem_id"]) for row in read_rows(run.out / "rollouts.jsonl")]
+
+    ahead = train(max_staleness=limit, steps=4, log_groups=2)
+    assert [row["staleness"] for row in ahead.metrics] == [min(step, limit) for step in range(4)]
+    assert server.calls.count("/v1/completions") == 4 * 2 + 4  # each group once, and a check after each sync
+    assert ahead.metrics[-1]["sampler_logprob_gap"] > 0.01
+    train("resumed", max_staleness=limit, steps=2, log_groups=2)
+    assert problems(train("resumed", steps=4, resume=True)) == problems(ahead)
+    assert problems(train("fresh", steps=4, log_groups=2)) == problems(ahead)
+
+
+def test_dynamic_sampling_keeps_to_max_staleness(train):
+    run = train(max_staleness=1, dynamic_sampling=True, steps=8, lr=1e-3, group_size=2)
+    assert len({row["rollouts"] for row in run.metrics}) > 1
+    assert max(row.get("staleness", 0) for row in run.metrics) == 1
+
+
+@pytest.mark.parametrize(
+    ("route", "config", "changes", "flag"),
+    [
+        ("/server_info", {}, {}, "VLLM_SERVER_DEV_MODE=1"),
+        ("/v1/load_lora_adapter", {}, {"lora_rank": 2}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
+        (None, {"lora_config": None}, {"lora_rank": 2}, "--enable-lora"),
+        (None, {}, {"lora_rank": 20}, "--max-lora-rank 32"),
+        (None, {"logprobs_mode": "raw_logprobs"}, {"temperature": 0.5}, "--logprobs-mode processed_logprobs"),
+        (None, {"max_model_len": 5}, {}, "--max-model-len 7"),
+    ],
+)
+def test_a_flag_that_the_users_server_lacks_is_named(train, server, route, config, changes, flag):
+    server.missing_routes = [route]
+    (server.config if "lora_config" in config else server.config["model_config"]).update(config)
+    with pytest.raises(fgrpo.InputError, match=flag):
+        train(**changes)
+
+
+def test_settings_that_need_vllm_say_so(train):
+    for changes in [{"engine": "local"}, {"endpoint": None, "max_staleness": 1}]:
+        with pytest.raises(fgrpo.InputError, match="needs --engine vllm"):
+            train(**changes)
+
+
+def test_a_run_survives_its_servers_death(train, tmp_path):
+    own = {"endpoint": None, "engine": "vllm", "vllm_command": COMMAND}
+    with pytest.raises(fgrpo.FgrpoError, match="no room for the KV cache"):
+        train(**own, vllm_args="--fail")
+    with pytest.raises(fgrpo.FgrpoError, match=r"(?s)status 3.*vllm\.log.*fell off the bus"):
+        train(**own, vllm_args="--die-at-reload 3")
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000002"]
+    assert same_weights(train(resume=True).out, train("unbroken").out)
+
+
+def test_two_ranks_share_one_server_and_learn_what_one_does(train, model_folder, sums, tmp_path):
+    (tmp_path / "reward.py").write_text("def low(completion):\n    return '0' <= completion[:1] <= '6'\n")
+    shared = {
+        "verifier": f"{tmp_path / 'reward.py'}:low",
+        "verifier_workers": 0,
+        "holdout": 1,
+        "max_staleness": 1,
+    }
+    values = {"model": model_folder, "data": sums, "out": tmp_path / "two", **SIZES, **shared, "lr": 1e-3}
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in values.items()]
+    command = [*tiny.TORCHRUN, "-m", "fgrpo", "train", *flags, "--engine=vllm", f"--vllm-command={COMMAND}"]
+    command += ["--vllm-args", "--enforce-eager"]
+    subprocess.run(command, check=True, env=tiny.environment(), timeout=300)
+    assert (tmp_path / "two" / "vllm.log").read_text().count("pids") == 1
+    one, two = train("one", **shared, lr=1e-3).metrics, read_rows(tmp_path / "two" / "metrics.jsonl")
+    for name in ("success_rate", "grad_norm", "sampler_logprob_gap", "staleness"):
+        assert [row[name] for row in two] == pytest.approx([row[name] for row in one], rel=1e-2, abs=1e-5)
+
+
+def test_an_evaluation_of_a_run_or_adapter_equals_the_local_one(train, server, sums, tmp_path):
+    full, lora = train("full").out, train("lora", lora_rank=2, lr=0.1).out / "adapter"
+
+    def greedy(model, out, **changes):
+        fgrpo.evaluate(
+            model=model, data=sums, out=tmp_path / out, samples=2, temperature=0, max_new_tokens=4, **changes
+        )
+        rows = read_rows(tmp_path / out / "samples.jsonl")
+        return {(row["problem_id"], row["index"]): (row["tokens"], row["completion"]) for row in rows}
+
+    local = greedy(full, "a"), greedy(lora, "b")
+    assert local[0] != local[1]
+    assert greedy(full, "c", engine="vllm", endpoint=server.url) == local[0]
+    assert greedy(lora, "d", engine="vllm", endpoint=server.url) == local[1]
+    assert greedy(lora, "e", engine="vllm", vllm_command=COMMAND) == local[1]
+    server.ignores_reloads = True
+    with pytest.raises(fgrpo.FgrpoError, match="not sampling from the weights"):
+        greedy(full, "f", engine="vllm", endpoint=server.url)
+
+
+def test_a_sweeps_runs_take_turns_on_one_server(server, model_folder, sums, tmp_path):
+    values = {
+        "model": model_folder,
+        "data": sums,
+        "out": tmp_path / "study",
+        "holdout": 2,
+        **SIZES,
+        "steps": 1,
+    }
+    lines = [f"{key}: {value}" for key, value in values.items()]
+    (tmp_path / "s.yaml").write_text("\n".join([*lines, "seeds: [0]", "grid: {gamma: [0, 1]}"]))
+    command = ["sweep", str(tmp_path / "s.yaml"), "--endpoint", server.url, "--verifier-workers", "0"]
+    with pytest.raises(SystemExit):
+        main([*command, "--workers", "2"])
+    main(command)
+    logs = sorted(tmp_path.glob("study/runs/*/*/metrics.jsonl"))
+    assert [read_rows(path)[0]["sampler_logprob_gap"] < 1e-4 for path in logs] == [True, True]
+
+
+def test_a_server_on_the_trainers_gpu_sleeps_during_the_update(server, tmp_path):
+    policy = tiny.policy()
+    with closing(VLLMClient(server.url, "", 60)) as client:
+        served = Server(client, "served", "float32")
+        sampler = VLLMSampler(served, policy.tokenizer, [tiny.EOS], tmp_path / "w", 2, sleep_mode=True)
+        for version in (0, 1):
+            sampler.sync(policy, version)
+            ((rollout,),) = tiny.sample(sampler, [tiny.request([5, 6], [0], (0,))])
+            assert rollout.policy_version == version
+    step = ["/collective_rpc", "/reset_prefix_cache", "/v1/completions", "/sleep"]
+    assert server.calls == [*step, "/wake_up", *step]
+
+
+@pytest.mark.parametrize(
+    ("changes", "devices", "sleeps", "share"),
+    [
+        ({}, "5", True, 0.6),
+        ({"max_staleness": 1}, "5", False, 0.35),
+        ({"vllm_devices": "5,6"}, "5,6", True, 0.6),
+        ({"vllm_devices": 6}, "6", False, None),
+    ],
+)
+def test_how_a_gpu_is_shared(monkeypatch, tmp_path, changes, devices, sleeps, share):
+    def stop_at(plan, *_):
+        raise LookupError(plan)
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    monkeypatch.setattr(engine, "device_memory", lambda _: 80e9)
+    monkeypatch.setattr("fgrpo.rollout.vllm.server.open_server", stop_at)
+    settings = TrainSettings(model="m", data="d", out="o", engine="vllm", **changes)
+    model = SimpleNamespace(name_or_path="m")
+    policy = SimpleNamespace(device=torch.device("cuda:1"), dtype=torch.bfloat16, model=model, adapter=None)
+    opened = engine.open_sampler(
+        settings, policy, tmp_path, (1, 2), MemoryEstimate(20e9, 20e9, 0), engine.Distributed()
+    )
+    with pytest.raises(LookupError) as stopped, opened:
+        pass
+    plan = stopped.value.args[0]
+    assert (plan.devices, plan.sleep_mode, plan.gpu_memory_utilization) == (
+        devices,
+        sleeps,
+        pytest.approx(share),
+    )
