@@ -31,7 +31,7 @@ class MockVLLM(ThreadingHTTPServer):
     def model(self, name):
         from transformers import AutoModelForCausalLM
 
-        key = "adapter" if name == "fgrpo-adapter" else "base"
+        key = "adapter" if name.startswith("fgrpo-adapter") else "base"
         if key not in self.models:
             self.models[key] = AutoModelForCausalLM.from_pretrained(self.source)
         return self.models[key]
@@ -60,7 +60,7 @@ class MockVLLM(ThreadingHTTPServer):
         if self.ignores_reloads and reloads > 1:
             return
         if "lora_path" in body:
-            assert body["load_inplace"]
+            assert "load_inplace" not in body
             base = copy.deepcopy(self.model("base"))
             self.models["adapter"] = PeftModel.from_pretrained(base, body["lora_path"])
         else:

@@ -49,7 +49,7 @@ def measure(name: str, shape: str | None) -> dict[str, Any]:
     shape = shape or next((s for s, needed in estimates.items() if needed < room), "tiny")
 
     if gpu:
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(device.index or 0)
         torch.cuda.reset_peak_memory_stats()
     torch.manual_seed(0)
     with device:

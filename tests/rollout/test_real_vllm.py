@@ -40,7 +40,9 @@ def test_the_model_learns_the_multiplications(tmp_path, changes):
     assert [row["staleness"] for row in run.metrics] == [0] + [stale] * 29
     assert all(row["sampler_logprob_gap"] < 0.05 for row in run.metrics if not row["staleness"])
 
-    if "lora_rank" in changes:  # greedy samples of the adapter are those of our own decoder
+    if (
+        "lora_rank" in changes and not torch.cuda.is_available()
+    ):  # in float32, greedy samples equal our decoder's
         shared = {"model": run.out / "adapter", "data": RECIPE.with_suffix(".jsonl"), "dtype": "float32"}
         shared |= {"limit": 8, "samples": 2, "temperature": 0, "max_new_tokens": 24}
         fgrpo.evaluate(**shared, out=tmp_path / "local")

@@ -77,6 +77,7 @@ def test_the_command():
     assert "--enable-sleep-mode --gpu-memory-utilization 0.50" in line(
         devices="0", sleep_mode=True, gpu_memory_utilization=0.5
     )
+    assert ServerPlan("m", "float32", 9, lora_rank=8, devices="0").served_dtype == "auto"
     assert "--data-parallel-size 2" in line(devices="2,3")
     assert "--data-parallel-size" not in line("--tensor_parallel_size=2", devices="2,3") + line(devices="2")
 

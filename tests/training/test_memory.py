@@ -39,6 +39,7 @@ def test_each_one_gpu_recipe_fits_its_card_with_room_to_spare(caplog, recipe, gi
 @pytest.mark.parametrize(
     ("recipe", "gigabytes", "changes", "named", "not_named"),
     [
+        ("7b-lora", 42, {}, "vllm_devices", "micro_batch_tokens"),
         ("7b-lora", 80, {"lora_rank": 0}, "set lora_rank", "micro_batch_tokens"),
         ("1.5b-lora", 24, {"micro_batch_tokens": 32768}, "lower micro_batch_tokens", "sampling_batch_size"),
         (

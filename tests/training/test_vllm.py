@@ -56,6 +56,7 @@ def test_the_server_follows_the_trainer(train, server, changes):
     assert [
         after for call, after in zip(server.calls, [*server.calls[1:], None], strict=True) if call == load
     ] == ["/reset_prefix_cache"] * 4
+    assert server.calls.count("/v1/unload_lora_adapter") == 3 * ("lora_rank" in changes)
     assert not (run.out / ".vllm-weights").exists()
 
 
@@ -72,6 +73,12 @@ def test_a_reload_that_changes_nothing_stops_the_run(train, server, tmp_path, ch
 def test_lora_can_follow_a_full_run_on_the_same_server(train, server):
     train("full")
     assert train("lora", lora_rank=2, steps=1).metrics[0]["sampler_logprob_gap"] < 1e-4
+
+
+def test_lora_on_fused_experts_is_refused_with_advice(train, tmp_path):
+    moe = tiny.save(tmp_path / "moe", tiny.model("qwen3_moe", num_experts=4, num_experts_per_tok=2))
+    with pytest.raises(fgrpo.InputError, match="lora_targets"):
+        train(model=moe, lora_rank=2)
 
 
 def test_the_gap_is_logged_when_no_group_is_active(train):

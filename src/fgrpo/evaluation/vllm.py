@@ -13,7 +13,7 @@ from fgrpo.model.rope import fix_longrope_factors
 from fgrpo.model.settings import RuntimeSettings
 from fgrpo.rollout.settings import EngineSettings, ServerSettings
 from fgrpo.rollout.vllm.sampler import VLLMSampler
-from fgrpo.rollout.vllm.server import ServerPlan, open_server
+from fgrpo.rollout.vllm.server import ServerPlan, open_server, served_lora_rank
 from fgrpo.runtime.gpus import visible_gpu
 from fgrpo.storage.files import discard
 from fgrpo.storage.folders import VLLM_LOG, VLLM_WEIGHTS
@@ -28,7 +28,7 @@ def open_vllm_sampler(
         files.weights,
         str(resolve_dtype(settings.dtype, device)).removeprefix("torch."),
         len(longest_prompt) + max_new_tokens,
-        lora_rank=files.lora_rank,
+        lora_rank=served_lora_rank(files.lora),
         trust_remote_code=settings.trust_remote_code,
         devices=settings.vllm_devices or (visible_gpu(device.index or 0) if device.type == "cuda" else None),
     )

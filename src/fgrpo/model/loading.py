@@ -31,7 +31,7 @@ class ModelFiles:
 
     weights: str  # the model's folder or hub name; for an adapter, its base's
     adapter: str | None
-    lora_rank: int
+    lora: Any  # the adapter's peft config
     config: Any
     tokenizer: Any
     multimodal_base: Path | None
@@ -59,7 +59,7 @@ def read_model_files(source: str, trust_remote_code: bool = False) -> ModelFiles
         base = None if config.get_text_config() is config else multimodal.base_folder(weights)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{source!r} has no tokenizer files. Save the tokenizer beside the model.")
-    return ModelFiles(weights, source if lora else None, lora.r if lora else 0, config, tokenizer, base)
+    return ModelFiles(weights, source if lora else None, lora, config, tokenizer, base)
 
 
 @explain_out_of_memory(*_LOADING)

@@ -18,7 +18,7 @@ from fgrpo.runtime.distributed import Distributed
 from fgrpo.runtime.gpus import visible_gpu
 from fgrpo.storage.files import discard
 from fgrpo.storage.folders import VLLM_LOG, VLLM_WEIGHTS
-from fgrpo.training.memory import MemoryEstimate, device_memory
+from fgrpo.training.memory import SHARED_GPU_FRACTION, MemoryEstimate, device_memory
 from fgrpo.training.settings import TrainSettings
 
 
@@ -48,7 +48,7 @@ def open_sampler(
         yield LocalSampler(policy, lengths[0], settings.temperature, settings.sampling_batch_size), None
         return
     from fgrpo.rollout.vllm.sampler import VLLMSampler  # imported late: the HTTP client is slow to load
-    from fgrpo.rollout.vllm.server import ServerPlan, open_server
+    from fgrpo.rollout.vllm.server import ServerPlan, open_server, served_lora_rank
 
     on_gpu = policy.device.type == "cuda"
     shared = any(distributed.all_gather(on_gpu and shares_device(settings, policy.device)))
@@ -57,7 +57,7 @@ def open_sampler(
         str(policy.dtype).removeprefix("torch."),
         lengths[1],
         settings.temperature,
-        policy.adapter.active_peft_config.r if policy.adapter else 0,
+        served_lora_rank(policy.adapter.active_peft_config if policy.adapter else None),
         settings.trust_remote_code,
         settings.vllm_devices or (visible_gpu(policy.device.index or 0) if on_gpu else None),
         sleep_mode=shared and not settings.max_staleness,
@@ -65,7 +65,9 @@ def open_sampler(
     if shared:
         torch.cuda.empty_cache()
         held = 0.0 if memory is None else memory.state + (0 if plan.sleep_mode else memory.update)
-        plan = replace(plan, gpu_memory_utilization=max(0.1, 0.85 - held / device_memory(policy.device)))
+        plan = replace(
+            plan, gpu_memory_utilization=max(0.1, SHARED_GPU_FRACTION - held / device_memory(policy.device))
+        )
 
     sampler = limit = None
     with ExitStack() as stack:

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fgrpo.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
+SHARED_GPU_FRACTION = 0.85  # for the trainer and vLLM together; the rest is a margin for fragmentation
 _OVERHEAD = 1.5e9  # the runtime's own, and a chunk of logits
 _VLLM_OVERHEAD = 3e9  # its activations and CUDA graphs
 _VLLM_SEQUENCES = 8  # the fewest for which it is worth starting a server
@@ -81,6 +82,8 @@ def device_memory(device: torch.device) -> float:
 def warn_if_too_large(estimate: MemoryEstimate, settings: TrainSettings, capacity: float) -> None:
     """It is only a warning, because completions may stay far below `max_new_tokens`."""
     overlapping = settings.max_staleness > 0
+    if settings.engine == "vllm" and estimate.sampling:
+        estimate = replace(estimate, sampling=estimate.sampling + (1 - SHARED_GPU_FRACTION) * capacity)
     if (peak := estimate.peak(overlapping)) <= capacity:
         return
     spare, vllm = capacity - estimate.state, settings.engine == "vllm"

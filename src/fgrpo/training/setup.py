@@ -176,7 +176,10 @@ class RunSetup:
 
     def _check_memory(self, files: ModelFiles) -> MemoryEstimate | None:
         settings, device = self._settings, resolve_device(self._settings.device)
-        dtype, rank = resolve_dtype(settings.dtype, device), files.lora_rank or settings.lora_rank
+        dtype, rank = (
+            resolve_dtype(settings.dtype, device),
+            files.lora.r if files.lora else settings.lora_rank,
+        )
         try:
             estimate = estimate_memory(files.config, settings, dtype, device, self._max_new_tokens, rank)
         except Exception as error:  # an architecture may fail in any way without weights, and still load

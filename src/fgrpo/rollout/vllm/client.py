@@ -4,7 +4,6 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -73,10 +72,12 @@ class VLLMClient:
     def reload_weights(self, source: str) -> None:
         self._call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": source}})
 
-    def load_adapter(self, name: str, source: str | Path) -> None:
-        self._call(
-            "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(source), "load_inplace": True}
-        )
+    def load_adapter(self, name: str, source: str) -> None:
+        # With load_inplace, vLLM 0.32 would read the adapter from disk again for every token.
+        self._call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": source})
+
+    def unload_adapter(self, name: str) -> None:
+        self._call("/v1/unload_lora_adapter", {"lora_name": name})
 
     def reset_prefix_cache(self) -> None:
         reply = self._call("/reset_prefix_cache", {})

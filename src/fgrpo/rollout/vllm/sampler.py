@@ -1,6 +1,7 @@
 """The sampler that exchanges token ids with a vLLM server, and sends it new weights."""
 
 import queue
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -16,7 +17,6 @@ from fgrpo.rollout.sampler import Request, Response, decode_rollout, request_see
 from fgrpo.rollout.vllm.server import Server
 from fgrpo.storage.files import discard
 
-_ADAPTER = "fgrpo-adapter"
 _PROBE_SAMPLES, _PROBE_TOKENS = 8, 8
 
 
@@ -71,11 +71,11 @@ class VLLMSampler:
         self._prefetched = wanted
 
     def sync(self, policy: Policy, version: int) -> None:
-        discard(self.weights_folder)
-        save_for_serving(policy, self.weights_folder)
         # A rollout must come from one version of the weights, so those in progress end first.
         for _ in self._as_completed([item.reply for item in self._prefetched.values()]):
             pass
+        discard(self.weights_folder)
+        save_for_serving(policy, self.weights_folder)
         self._wake_up()
         if policy.adapter:
             self.load_adapter(str(self.weights_folder))
@@ -88,8 +88,10 @@ class VLLMSampler:
             self.check_weights(policy, self._last_prompt)
 
     def load_adapter(self, source: str) -> None:
-        self._client.load_adapter(_ADAPTER, source)
-        self._model = _ADAPTER
+        if self._model != self.server.model:
+            self._client.unload_adapter(self._model)
+        self._model = f"fgrpo-adapter-{uuid.uuid4().hex[:8]}"  # an earlier run may have left one behind
+        self._client.load_adapter(self._model, source)
 
     def check_weights(self, policy: Policy, prompt: Sequence[int]) -> None:
         """Sample a few tokens, and stop unless the policy gives them the same log-probabilities."""

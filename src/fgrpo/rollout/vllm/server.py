@@ -45,6 +45,23 @@ class ServerPlan:
     gpu_memory_utilization: float | None = None
     sleep_mode: bool = False
 
+    @property
+    def served_dtype(self) -> str:
+        """vLLM's LoRA kernels for a GPU take only half precision, which `auto` chooses."""
+        return "auto" if self.devices and self.lora_rank and self.dtype == "float32" else self.dtype
+
+
+def served_lora_rank(config: Any) -> int:
+    """Return the largest rank in a peft config, or 0 for None."""
+    if config is None:
+        return 0
+    if getattr(config, "target_parameters", None):
+        raise InputError(
+            "vLLM cannot be sent LoRA weights for fused experts. In training, set lora_targets to the "
+            "attention layers, such as q_proj,v_proj. In evaluation, use the merged model."
+        )
+    return max([config.r, *config.rank_pattern.values()])
+
 
 @dataclass(frozen=True)
 class Server:
@@ -73,7 +90,11 @@ def open_server(
         output.write(os.fsencode(f"$ {shlex.join(command)}\n"))
         try:
             group = ProcessGroup(
-                command, env=server_environment(plan), stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                command,
+                env=server_environment(plan, command[0]),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
             )
         except OSError as error:
             raise InputError(
@@ -84,7 +105,7 @@ def open_server(
     try:
         with closing(VLLMClient(f"http://{_HOST}:{port}", "", settings.request_timeout, diagnose)) as client:
             _wait_until_ready(group.process, client, port)
-            yield Server(client, name, _option(engine.vllm_arguments, "--dtype") or plan.dtype)
+            yield Server(client, name, _option(engine.vllm_arguments, "--dtype") or plan.served_dtype)
     finally:
         try:
             group.process.terminate()
@@ -99,7 +120,7 @@ def server_command(plan: ServerPlan, engine: EngineSettings, name: str, port: in
     program, *rest = shlex.split(engine.vllm_command)
     command = [os.path.expanduser(program), *rest]  # noqa: PTH111 (pathlib would drop a leading ./)
     command += [] if rest[-1:] == ["serve"] else ["serve"]
-    command += [plan.model, "--dtype", plan.dtype, "--max-model-len", str(plan.max_model_len)]
+    command += [plan.model, "--dtype", plan.served_dtype, "--max-model-len", str(plan.max_model_len)]
     command += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
     command += ["--trust-remote-code"] * plan.trust_remote_code + ["--enable-sleep-mode"] * plan.sleep_mode
     if not plan.devices:
@@ -120,8 +141,8 @@ def server_command(plan: ServerPlan, engine: EngineSettings, name: str, port: in
     return [*command, *extra, "--served-model-name", name, "--host", _HOST, "--port", str(port)]
 
 
-def server_environment(plan: ServerPlan) -> dict[str, str]:
-    # Sleep mode has its own allocator, which refuses expandable segments.
+def server_environment(plan: ServerPlan, program: str = "") -> dict[str, str]:
+    # In some versions, sleep mode's allocator refuses expandable segments.
     allocator = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if plan.sleep_mode else ()
     inherited = {
         key: value
@@ -133,6 +154,8 @@ def server_environment(plan: ServerPlan) -> dict[str, str]:
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     needed = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(plan.lora_rank > 0))}
+    if os.sep in program:  # vLLM compiles kernels with its own environment's programs, such as ninja
+        needed["PATH"] = os.pathsep.join([str(Path(program).absolute().parent), os.environ.get("PATH", "")])
     return defaults | inherited | needed | ({"CUDA_VISIBLE_DEVICES": plan.devices} if plan.devices else {})
 
 
