@@ -1,4 +1,4 @@
-"""Against a real vLLM, whose command FGRPO_VLLM names. On a CPU, these take about twenty minutes."""
+"""Against a real vLLM, whose command FGRPO_VLLM names. On a CPU, these take about half an hour."""
 
 import os
 from pathlib import Path

@@ -62,7 +62,10 @@ class Verifier:
         if not group:
             return list
         grader, _ = self._grader(group[0].verifier)
-        group = [replace(attempt, answer=grader.read_gold(attempt)) for attempt in group]
+        golds = map(grader.read_gold, group)
+        group = [
+            a if a.answer is gold else replace(a, answer=gold) for a, gold in zip(group, golds, strict=True)
+        ]
         calls: list[PendingVerdicts]
         if grader.needs_answer and group[0].answer is None:
             calls = [lambda: [Verdict(None)] * len(group)]
