@@ -150,7 +150,7 @@ def composed(folder, recipe=None, **values):
 
 @pytest.mark.parametrize("recipe", LLM_RECIPES, ids=lambda path: path.stem)
 def test_each_recipe_composes(tmp_path, problems, recipe):
-    settings, config = composed(tmp_path, recipe, data=problems, max_prompt_tokens=1024)
+    settings, config = composed(tmp_path, recipe, data=problems, eval_data=None, max_prompt_tokens=1024)
     assert (config.algorithm.adv_estimator, config.algorithm.focal_gamma) == ("fgrpo", settings.gamma)
     assert config.actor_rollout_ref.model.path == settings.model
     assert config.actor_rollout_ref.rollout.n == settings.group_size
