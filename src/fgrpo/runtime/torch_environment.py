@@ -12,7 +12,7 @@ def set_torch_defaults() -> None:
         return
     # By default an idle thread spins for milliseconds, which on a busy machine starves the one it waits for.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # oneDNN keeps a kernel for each shape. Shapes seldom recur, and 1,024 old kernels fragment the heap.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")
