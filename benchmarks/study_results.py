@@ -8,8 +8,8 @@ A table follows a comment in the page: `<!-- STUDY -->` for the scores, or `<!--
 import re
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
+from fgrpo.reporting.charts import Chart
+from fgrpo.reporting.plotting import save_chart
 from fgrpo.reporting.study import read_summary
 
 ROOT = Path(__file__).parents[1]
@@ -32,15 +32,11 @@ def with_tables(text):
 
 
 def draw():
-    figure = Figure(figsize=(12, 4.6), layout="constrained")
-    for panel, (name, title) in zip(figure.subplots(1, 2), FRONTIERS.items(), strict=True):
-        study(name).frontier(panel)
-        panel.set_title(f"{title} (pass@1 {100 * study(name).arms['base']['pass_at_k']['1']:.1f} before RL)")
-    handles, labels = panel.get_legend_handles_labels()
-    labels = ["before RL", *(re.sub("^gamma", "F-GRPO, gamma", label) for label in labels[1:])]
-    figure.legend(handles, labels, loc="outside right upper", frameon=False)
-    figure.savefig(ROOT / "docs/images/frontier.png", dpi=110)
-    study("group-size").group_size_figure().savefig(ROOT / "docs/images/group-size.png", dpi=110)
+    charts = [study(name).frontier(title) for name, title in FRONTIERS.items()]
+    legend = [(re.sub("^gamma", "F-GRPO, gamma", label), style) for label, style in charts[0].legend]
+    both = Chart("The frontier", [chart.panels[0] for chart in charts], legend)
+    save_chart(both, ROOT / "docs/images/frontier.png", dpi=130)
+    save_chart(study("group-size").group_size_chart(), ROOT / "docs/images/group-size.png", dpi=100)
 
 
 if __name__ == "__main__":

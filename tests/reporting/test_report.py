@@ -10,7 +10,8 @@ from tiny import write_rows
 
 from fgrpo.cli.main import main
 from fgrpo.evaluation.score import score
-from fgrpo.reporting.contents import labels, read_contents
+from fgrpo.reporting.contents import read_contents
+from fgrpo.storage.labels import labels
 
 HOSTILE = "</pre><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">\x1b[2J"
 
@@ -110,7 +111,7 @@ def test_a_run_with_forgetting(model_folder, sums, tmp_path, capsys):
     main(f"forgetting {tmp_path}/base --model {tmp_path}/run --out {tmp_path}/rare".split())
     main(f"report {tmp_path}/base {tmp_path}/run {tmp_path}/rare --out {tmp_path}/all.html".split())
     assert "rise in run" in capsys.readouterr().out
-    figures = re.findall(r'<img alt="([^"]*)', (tmp_path / "all.html").read_text())
+    figures = re.findall(r'<figure aria-label="([^"]*)', (tmp_path / "all.html").read_text())
     assert figures == ["pass@k against k", "NLL rise by rarity", "Training curves"]
 
 
@@ -133,7 +134,7 @@ def test_in_a_browser_a_script_in_a_completion_stays_text(pair, tmp_path):
     # Without its content policy, so that the escaping alone is on trial, and with a script that reports back.
     probe = """<script>onload = () => document.body.textContent = JSON.stringify({
         title: document.title, scripts: document.scripts.length,
-        drawn: [...document.images].map(image => image.naturalWidth > 0),
+        drawn: [...document.images].every(image => image.naturalWidth > 0),
         text: document.querySelector('.completion').textContent})</script>"""
     page.write_text(re.sub(r"<meta http-equiv[^>]*>", probe, page.read_text()))
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -142,4 +143,4 @@ def test_in_a_browser_a_script_in_a_completion_stays_text(pair, tmp_path):
     command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     seen = json.loads(unescape(dom.partition("<body>")[2].partition("</body>")[0]))
-    assert seen == {"title": "fgrpo report", "scripts": 1, "drawn": [True], "text": HOSTILE + r" \boxed{1}"}
+    assert seen == {"title": "fgrpo report", "scripts": 1, "drawn": True, "text": HOSTILE + r" \boxed{1}"}

@@ -161,3 +161,38 @@ def test_a_file_needs_held_out_problems_whatever_its_name(tmp_path, data):
     (tmp_path / "s.yaml").write_text(f"model: m\ndata: {data}\nout: o\narms: {{a: }}")
     with pytest.raises(fgrpo.InputError, match="needs held-out problems"):
         read_study(tmp_path / "s.yaml", {})
+
+
+def test_temperatures_are_added_to_a_stored_study_and_stay_exact(swept, capsys):
+    folder, first = swept
+    summary = sweep(folder, "--temperatures", "0.3", "1", "2")
+    for name in ("base", "grpo"):
+        assert list(summary["arms"][name]["temperatures"]) == ["0.3", "1", "2"]
+        assert summary["arms"][name]["temperatures"]["1"]["pass_at_k"] == first["arms"][name]["pass_at_k"]
+    runs = [folder / f"out/runs/grpo/seed-{seed}/heldout/latest" for seed in (3, 4)]
+    probs = {t: [successes(run if t == 1 else run / f"temperature-{t}") for run in runs] for t in (0.3, 1, 2)}
+
+    def score(t, part):
+        return fmean(1 - (1 - p) ** 8 for run in probs[t] for p in run[part])
+
+    chosen, best = max(probs, key=lambda t: score(t, slice(4))), summary["arms"]["grpo"]["best_temperature"]
+    assert best["temperature"]["8"] == chosen
+    assert best["pass_at_k"]["8"] == pytest.approx(score(chosen, slice(4, None)), rel=1e-5)
+    assert f"(T = {chosen})" in capsys.readouterr().out
+
+
+def test_sampled_temperatures_use_the_runs_prompts_and_verifier(tmp_path, model_folder, sums):
+    job = {
+        "model": model_folder,
+        "data": sums,
+        "holdout": 4,
+        "steps": 1,
+        "max_new_tokens": 2,
+        "eval_samples": 3,
+    }
+    job |= {"verifier": lambda completion: True, "prompt_template": "a{prompt}", "workers": 1}
+    summary = fgrpo.sweep(**job, arms={"one": {}}, seeds=[0], temperatures=[0.5], out=tmp_path / "out")
+    assert (summary["problems"], summary["validation_problems"]) == (3, 1)
+    assert summary["arms"]["one"]["temperatures"]["0.5"]["pass_at_k"] == {"1": 1, "2": 1, "3": 1}
+    latest = tmp_path / "out/runs/one/seed-0/heldout/latest"
+    assert read_rows(latest / "temperature-0.5/problems.jsonl") == read_rows(latest / "problems.jsonl")

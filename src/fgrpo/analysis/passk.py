@@ -1,6 +1,7 @@
 """pass@k, estimated from samples or exact from a probability."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -30,6 +31,14 @@ def exact_pass_at_k(success: np.ndarray, k: int | np.ndarray) -> np.ndarray:
     """`1 - (1 - success)^k`, accurate for tiny probabilities too."""
     with np.errstate(divide="ignore"):
         return np.abs(np.expm1(k * np.log1p(-success)))
+
+
+def temporal_pass_curves(curves: Sequence[np.ndarray]) -> np.ndarray:
+    """pass@k when checkpoints take turns, in this order, to give the k samples, from their own curves."""
+    ks, count = np.arange(1, curves[0].shape[1] + 1), len(curves)
+    # With a column for no samples at all, which always misses.
+    misses = (1 - np.pad(curve, ((0, 0), (1, 0))) for curve in curves)
+    return 1 - np.prod([miss[:, (ks + count - 1 - turn) // count] for turn, miss in enumerate(misses)], 0)
 
 
 def powers_of_two_up_to(n: int) -> list[int]:

@@ -130,4 +130,5 @@ def crossover(difference: np.ndarray) -> int | None:
 def _from_draws(value: np.ndarray, draws: np.ndarray) -> Estimate:
     low, high = np.quantile(draws, TAILS, axis=0)
     beyond = np.minimum((draws <= 1e-12).sum(0), (draws >= -1e-12).sum(0))
-    return Estimate(value, low, high, np.minimum(1, 2 * (beyond + 1) / (len(draws) + 1)))
+    p_value = np.minimum(1, 2 * (beyond + 1) / (len(draws) + 1))
+    return Estimate(value, np.minimum(low, value), np.maximum(high, value), p_value)

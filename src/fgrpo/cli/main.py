@@ -12,6 +12,7 @@ from fgrpo.cli.export import export
 from fgrpo.cli.inspect import inspect
 from fgrpo.cli.measure import evaluate, forgetting, report, score
 from fgrpo.cli.output import print_error, show_logs
+from fgrpo.cli.recover import blend, recover
 from fgrpo.cli.sweep import sweep
 from fgrpo.cli.theory import plan, simulate
 from fgrpo.cli.train import train
@@ -33,6 +34,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "score": score,
     "forgetting": forgetting,
     "report": report,
+    "recover": recover,
+    "blend": blend,
     "sweep": sweep,
     "plan": plan,
     "simulate": simulate,

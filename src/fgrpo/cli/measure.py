@@ -23,9 +23,9 @@ def evaluate(*, json: Switch = False, **settings: Any) -> None:
     Args:
         json: Print the summary as JSON, in place of the table.
     """
-    from fgrpo.evaluation import evaluate
+    from fgrpo.evaluation import api
 
-    summary = evaluate.evaluate(**settings)
+    summary = api.evaluate(**settings)
     if distributed_from_env().is_main:
         _print_results(summary, settings["out"], json)
 
@@ -57,17 +57,18 @@ def forgetting(evaluation: Path, /, *, json: Switch = False, **settings: Any) ->
     _print_results(forgetting.forgetting(evaluation, **settings), settings["out"], json)
 
 
-def report(*folders: Path, out: Path | None = None) -> None:
+def report(*folders: Path, out: Path | None = None, export: Path | None = None) -> None:
     """Print a table and write one HTML page, with each result paired against the first.
 
     Args:
         folders: Runs, evaluations, results of `fgrpo forgetting`, the demo's folder, TRL's output_dir, or
-            one study.
+            one study or recovery.
         out: The page. The default is report.html in a single folder, or comparison.html in the last one.
+        export: A folder for each figure as PDF and PNG, and each table as CSV and LaTeX.
     """
-    written = write_report(*folders, out=out)
+    written = write_report(*folders, out=out, export=export)
     print(written)
-    print_paths(Report=written.page)
+    print_paths(Report=written.page, **({"Export": export} if export else {}))
 
 
 def _print_results(summary: Mapping[str, Any], out: str, as_json: bool) -> None:

@@ -5,6 +5,7 @@ from fgrpo.cli.flags import Switch, with_flags
 from fgrpo.cli.output import print_paths
 from fgrpo.reporting.publish import PAGE, publish
 from fgrpo.runtime.distributed import distributed_from_env
+from fgrpo.training.folder import RunFolder
 from fgrpo.training.recipe import resolve_settings
 from fgrpo.training.settings import TRAIN_SECTIONS
 
@@ -26,4 +27,5 @@ def train(recipe: Path | None = None, /, *, resume: Switch = False, **settings: 
     result = run.train(recipe, resume=resume, **settings)
     if distributed_from_env().is_main:
         print(publish([result.out], result.out / PAGE))
-        print_paths(Model=result.model, Report=result.out / PAGE)
+        best = {"Best": folder} if (folder := RunFolder(result.out).best).exists() else {}
+        print_paths(Model=result.model, **best, Report=result.out / PAGE)

@@ -33,7 +33,8 @@ def entries(part: str, problems: Iterable[Problem]) -> list[dict[str, str]]:
 def trained_on(model: str) -> set[str]:
     """Return the digests of a model's training prompts, if the model belongs to one of our runs."""
     folder = Path(model)
-    run = folder.parent if folder.name in ("model", "adapter") else folder
+    run = folder.parent if folder.name in ("model", "adapter", "best") else folder
+    run = folder.parent.parent if folder.parent.name == "checkpoints" else run
     rows = read_rows(run / MANIFEST) if (run / CONFIG).exists() else []
     return {row["key"] for row in rows if row.get("part") == "training"}
 

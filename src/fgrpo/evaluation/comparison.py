@@ -9,7 +9,7 @@ import numpy as np
 from fgrpo.analysis.passk import pass_at_k
 from fgrpo.analysis.statistics import Estimate, crossover, paired_bootstrap, subsampled, subsampling_test
 from fgrpo.evaluation.settings import is_text_only
-from fgrpo.evaluation.store import Benchmark, Evaluation, Tally, grader_version
+from fgrpo.evaluation.store import Benchmark, Evaluation, Tally, TemporalBenchmark, grader_version
 
 EXACT_SOLVED_WITHIN = (
     256  # with exact probabilities, solved means more likely than not within this many tries
@@ -30,6 +30,10 @@ class Pair:
     base: Benchmark
     other: Benchmark
     keys: list[str]
+
+    @property
+    def temporal(self) -> bool:
+        return isinstance(self.base, TemporalBenchmark) or isinstance(self.other, TemporalBenchmark)
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ def compare(pairs: Sequence[Pair]) -> Comparison:
         [p.other.curves(largest, p.keys) - p.base.curves(largest, p.keys) for p in pairs]
     )
     # The paper draws 256 of 1,024.
-    size = 0 if any(p.base.exact or p.other.exact for p in pairs) else largest // 4
+    size = 0 if any(p.base.exact or p.other.exact or p.temporal for p in pairs) else largest // 4
     ks, test = headline_ks(size) if size else [], None
     if size:
         base = subsampled([p.base.counts(p.keys) for p in pairs], size, ks, seed=0)
@@ -77,8 +81,8 @@ def compare(pairs: Sequence[Pair]) -> Comparison:
 def lost_and_gained(paired: Pair) -> LostAndGained:
     """Find the problems that one model solves and the other does not."""
     both = [(paired.base.tallies[key], paired.other.tallies[key]) for key in paired.keys]
-    lost = sorted((p for p in both if _solved(p[0]) and not _solved(p[1])), key=lambda p: -_rate(p[0]))
-    gained = sorted((p for p in both if _solved(p[1]) and not _solved(p[0])), key=lambda p: -_rate(p[1]))
+    lost = sorted((p for p in both if is_solved(p[0]) and not is_solved(p[1])), key=lambda p: -_rate(p[0]))
+    gained = sorted((p for p in both if is_solved(p[1]) and not is_solved(p[0])), key=lambda p: -_rate(p[1]))
     if paired.base.exact or paired.other.exact:
         return LostAndGained(lost, gained, None)
     # The chance that shuffling a problem's samples between the models gives the other one no success.
@@ -143,5 +147,5 @@ def _rate(tally: Tally) -> float:
     return tally.successes / tally.samples if tally.exact is None else tally.exact
 
 
-def _solved(tally: Tally) -> bool:
+def is_solved(tally: Tally) -> bool:
     return tally.successes > 0 if tally.exact is None else (1 - tally.exact) ** EXACT_SOLVED_WITHIN < 0.5

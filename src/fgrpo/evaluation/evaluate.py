@@ -1,42 +1,39 @@
-"""`fgrpo.evaluate`: sample each problem n times, grade the samples and stream them to disk."""
+"""One evaluation: sample each problem n times, grade the samples and stream them to disk."""
 
 import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fgrpo.data.manifest import digest, trained_on
 from fgrpo.data.problem import Problem, distinct
 from fgrpo.data.settings import ReadSettings
 from fgrpo.errors import InputError
 from fgrpo.evaluation import resume, store
+from fgrpo.evaluation.engines import Engines
 from fgrpo.evaluation.health import VerifierHealth
-from fgrpo.evaluation.inheritance import with_inherited
 from fgrpo.evaluation.regrade import regrade
 from fgrpo.evaluation.requests import missing, sample_request
 from fgrpo.evaluation.sampling import sample_and_grade
-from fgrpo.evaluation.settings import EvalSettings, is_text_only
+from fgrpo.evaluation.settings import EvalSettings
 from fgrpo.evaluation.sharding import collect_sharded
 from fgrpo.evaluation.summary import write_summary
-from fgrpo.model.borrowing import borrowed
 from fgrpo.model.conversation import conversation
 from fgrpo.model.source import weights_fingerprint
 from fgrpo.rollout.collector import Group, GroupRequest
 from fgrpo.rollout.settings import DEFAULT_NEW_TOKENS, ToolSettings
 from fgrpo.rollout.tools.toolbox import Toolbox, graded_by, open_toolbox
 from fgrpo.runtime.callbacks import Callbacks
-from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed, init_distributed
+from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
 from fgrpo.runtime.fingerprints import code_fingerprint
 from fgrpo.runtime.progress import progress
-from fgrpo.runtime.signals import handle_sigterm
 from fgrpo.runtime.user_code import is_user_function
 from fgrpo.storage.files import append_rows, truncate, write_rows
 from fgrpo.storage.folders import lock_output_dir, write_config
-from fgrpo.tasks.paths import resolve_paths
 from fgrpo.tasks.registry import create_verifier
 from fgrpo.tasks.sources import load_benchmarks
 from fgrpo.verifiers.settings import stored_extract_gold
@@ -48,34 +45,32 @@ log = logging.getLogger(__name__)
 Benchmarks = Mapping[str, Sequence[Problem]]
 
 
-@handle_sigterm()
-def evaluate(*, callbacks: Any = (), **settings: Any) -> dict[str, Any]:
-    """Sample and grade, as `fgrpo eval` does. An evaluation already in `out` is continued or extended.
+class Problems(NamedTuple):
+    benchmarks: Benchmarks
+    max_new_tokens: int  # the default for them
 
-    Args:
-        callbacks: Functions or `TrainerCallback`s, which receive the counts so far and may stop the sampling.
-        **settings: Any of the command's flags, such as `model`, `data`, `samples` and `out`. `model` may be
-            a loaded model, with its `tokenizer`; `data` a `Dataset`, a DataFrame or a list of dicts; and
-            `verifier`, `tools` and `environment_factory` the functions themselves.
 
-    Returns:
-        What `summary.json` holds, such as `summary["benchmarks"][NAME]["pass_at_k"]["1"]`.
-    """
-    values = resolve_paths(settings, Path.cwd())
-    if is_text_only(settings) and isinstance(settings.get("model"), str | PathLike):
-        values["model"] = settings["model"]  # the server's name for it, even if a local folder has that name
-    resolved = with_inherited(EvalSettings.from_values(values), values)
-    watching = Callbacks(callbacks, resolved.model_dump())
-    with init_distributed(resolved.device) as distributed, borrowed(resolved.model):
-        if watching and distributed.world_size > 1:
-            raise InputError("An evaluation takes callbacks only in a single process.")
+@dataclass
+class Evaluator:
+    engines: Engines
+    callbacks: Callbacks = field(default_factory=Callbacks)
+    distributed: Distributed = SINGLE_PROCESS
+
+    def run(self, settings: EvalSettings, problems: Problems | None = None) -> dict[str, Any]:
+        """Make or continue an evaluation, and return its summary. `problems` replace its `data`."""
+        distributed = self.distributed
         if distributed.is_main:
-            return distributed.broadcast(_run_main(resolved, watching, distributed))
+            folder = Path(settings.out).expanduser()
+            with lock_output_dir(folder, store.KIND):
+                prepared = _prepare(folder, settings, problems)
+                measure = _score_exactly if settings.exact else _sample
+                return distributed.broadcast(measure(self, folder, *prepared))
         # The other ranks sample and grade what the main process requests, and never touch the folder.
-        resolved = resolved.model_copy(update=distributed.broadcast({}))
-        with _graders(resolved) as (verifier, toolbox):
-            for _ in _collect(resolved, verifier, toolbox, [], distributed):
-                pass
+        if not settings.exact:
+            settings = settings.model_copy(update=distributed.broadcast({}))
+            with _graders(settings) as (verifier, toolbox):
+                for _ in _collect(self, settings, verifier, toolbox, []):
+                    pass
         return distributed.broadcast({})
 
 
@@ -90,66 +85,85 @@ def _graders(settings: EvalSettings) -> Iterator[tuple[Verifier, Toolbox | None]
         yield verifier, toolbox
 
 
-def _run_main(settings: EvalSettings, callbacks: Callbacks, distributed: Distributed) -> dict[str, Any]:
-    folder = Path(settings.out).expanduser()
-    with lock_output_dir(folder, store.KIND):
-        settings, config, benchmarks = _prepare(folder, settings)
-        if resume.verifier_changed(folder, config):
-            with create_verifier(settings) as verifier:
-                moved = config["extended_at"] = regrade(folder, benchmarks, verifier, config["extended_at"])
-            write_config(folder, store.KIND, config | {"extended_at": moved or 0})
-        listed = [(name, problem) for name, problems in benchmarks.items() for problem in problems]
-        problem_rows = [store.problem_row(name, p, conversation(p, settings)) for name, p in listed]
-        counter = store.SampleCounter(problem_rows)
-        stored = resume.read_stored_samples(folder, config["extended_at"], counter)
-        if config["extended_at"] is None:
-            config["extended_at"] = stored.size
-        # Rebuild the original requests, so that a resumed evaluation decodes the same batches.
-        requests = [
-            sample_request(
-                name,
-                problem,
-                [i for i in range(config["samples"]) if i not in stored.before_extension[name, problem.id]],
-                stored.indices[name, problem.id],
-                settings.seed,
-            )
-            for name, problem in listed
-        ]
-        distributed.broadcast(settings.model_dump(include={"max_new_tokens", "extract_gold"}))
-        with _graders(settings) as (verifier, toolbox):
-            requests, ungradable = _drop_ungradable(requests, verifier)
-            if any(map(missing, requests)):
-                config["grader_version"] = resume.extended_grader_version(folder, config["grader_version"])
-            with closing(_collect(settings, verifier, toolbox, requests, distributed)) as batches:
-                checked = _checked(batches, VerifierHealth(has_worked=stored.size > 0))
-                first = next(checked, [])  # nothing is written before the model or server has responded
-                write_config(folder, store.KIND, config)
-                write_rows(folder / store.PROBLEMS, problem_rows)
-                write_rows(folder / store.FAILURES, ungradable)
-                counter.add_failures(ungradable)
-                truncate(folder / store.SAMPLES, stored.size)
-                done, needed = sum(map(len, stored.indices.values())), sum(len(missing(r)) for r in requests)
-                with progress("samples", done, done + needed) as advance:
-                    for batch in filter(None, chain([first], checked)):
-                        _store(folder, batch, counter)
-                        advance(batch[-1].source, sum(len(group.indices) for group in batch))
-                        if callbacks:
-                            callbacks.log(
-                                logs := counter.progress() | {"total": done + needed}, logs["samples"]
-                            )
-                        if callbacks.should_stop:
-                            log.warning("A callback stopped the evaluation. The same call continues it.")
-                            break
-        return write_summary(store.Evaluation(folder, config, counter.benchmarks()))
+def _score_exactly(
+    evaluator: Evaluator,
+    folder: Path,
+    settings: EvalSettings,
+    config: dict[str, Any],
+    benchmarks: Benchmarks,
+) -> dict[str, Any]:
+    from fgrpo.evaluation.exact import exact_rows
+
+    if not resume.stored_config(folder):
+        rows = exact_rows(settings, benchmarks, evaluator.engines)
+        write_config(folder, store.KIND, config)
+        write_rows(folder / store.PROBLEMS, rows)
+    return write_summary(store.read_evaluation(folder))
 
 
-def _prepare(folder: Path, settings: EvalSettings) -> tuple[EvalSettings, dict[str, Any], Benchmarks]:
+def _sample(
+    evaluator: Evaluator,
+    folder: Path,
+    settings: EvalSettings,
+    config: dict[str, Any],
+    benchmarks: Benchmarks,
+) -> dict[str, Any]:
+    callbacks, distributed = evaluator.callbacks, evaluator.distributed
+    if resume.verifier_changed(folder, config):
+        with create_verifier(settings) as verifier:
+            moved = config["extended_at"] = regrade(folder, benchmarks, verifier, config["extended_at"])
+        write_config(folder, store.KIND, config | {"extended_at": moved or 0})
+    listed = [(name, problem) for name, problems in benchmarks.items() for problem in problems]
+    problem_rows = [store.problem_row(name, p, conversation(p, settings)) for name, p in listed]
+    counter = store.SampleCounter(problem_rows)
+    stored = resume.read_stored_samples(folder, config["extended_at"], counter)
+    if config["extended_at"] is None:
+        config["extended_at"] = stored.size
+    # Rebuild the original requests, so that a resumed evaluation decodes the same batches.
+    requests = [
+        sample_request(
+            name,
+            problem,
+            [i for i in range(config["samples"]) if i not in stored.before_extension[name, problem.id]],
+            stored.indices[name, problem.id],
+            settings.seed,
+        )
+        for name, problem in listed
+    ]
+    distributed.broadcast(settings.model_dump(include={"max_new_tokens", "extract_gold"}))
+    with _graders(settings) as (verifier, toolbox):
+        requests, ungradable = _drop_ungradable(requests, verifier)
+        if any(map(missing, requests)):
+            config["grader_version"] = resume.extended_grader_version(folder, config["grader_version"])
+        with closing(_collect(evaluator, settings, verifier, toolbox, requests)) as batches:
+            checked = _checked(batches, VerifierHealth(has_worked=stored.size > 0))
+            first = next(checked, [])  # nothing is written before the model or server has responded
+            write_config(folder, store.KIND, config)
+            write_rows(folder / store.PROBLEMS, problem_rows)
+            write_rows(folder / store.FAILURES, ungradable)
+            counter.add_failures(ungradable)
+            truncate(folder / store.SAMPLES, stored.size)
+            done, needed = sum(map(len, stored.indices.values())), sum(len(missing(r)) for r in requests)
+            with progress("samples", done, done + needed) as advance:
+                for batch in filter(None, chain([first], checked)):
+                    _store(folder, batch, counter)
+                    advance(batch[-1].source, sum(len(group.indices) for group in batch))
+                    if callbacks:
+                        callbacks.log(logs := counter.progress() | {"total": done + needed}, logs["samples"])
+                    if callbacks.should_stop:
+                        log.warning("A callback stopped the evaluation. The same call continues it.")
+                        break
+    return write_summary(store.Evaluation(folder, config, counter.benchmarks()))
+
+
+def _prepare(
+    folder: Path, settings: EvalSettings, problems: Problems | None
+) -> tuple[EvalSettings, dict[str, Any], Benchmarks]:
     """Load the problems, fill in the defaults that depend on them, and check any stored evaluation."""
     stored = resume.stored_config(folder)
     if stored and "layout_version" not in settings.model_fields_set:
         settings = settings.model_copy(update={"layout_version": stored.get("layout_version", 1)})
-    columns = settings.section(ReadSettings)
-    benchmarks, default_length = _load(settings.data, columns, settings.verifier, settings.limit)
+    benchmarks, default_length = problems or load_evaluated(settings)
     defaults: dict[str, Any] = {"max_new_tokens": settings.max_new_tokens or default_length}
     if stored and "extract_gold" not in settings.model_fields_set:
         defaults["extract_gold"] = stored_extract_gold(stored)
@@ -167,7 +181,7 @@ def _prepare(folder: Path, settings: EvalSettings) -> tuple[EvalSettings, dict[s
         "grader_version": GRADER_VERSION,
     }
     if stored:
-        graded_with = {**stored, "extract_gold": stored_extract_gold(stored)}
+        graded_with = {"exact": False, **stored, "extract_gold": stored_extract_gold(stored)}
         settings.check_unchanged(graded_with, resume.MAY_CHANGE, f"continue {settings.out}")
         config = resume.continued_config(folder, config, stored, benchmarks)
     if not settings.text_only:
@@ -175,13 +189,11 @@ def _prepare(folder: Path, settings: EvalSettings) -> tuple[EvalSettings, dict[s
     return settings, config, benchmarks
 
 
-def _load(
-    sources: Sequence[str], columns: ReadSettings, verifier: str | None, limit: int | None
-) -> tuple[Benchmarks, int]:
-    """Return the problems by benchmark, and the default of `max_new_tokens` for them."""
+def load_evaluated(settings: EvalSettings) -> Problems:
+    columns, verifier, limit = settings.section(ReadSettings), settings.verifier, settings.limit
     benchmarks: dict[str, list[Problem]] = {}
     length = 0
-    for source in sources:
+    for source in settings.data:
         for name, found in load_benchmarks(source, columns, "test", verifier).items():
             if name in benchmarks:
                 raise InputError(f"Two sources are called {name!r}. Rename them, as in --data a=FILE b=FILE.")
@@ -189,7 +201,7 @@ def _load(
             problems = found.first(limit) if found.generated else found.problems
             benchmarks[name] = distinct(problems)[:limit]
             length = max(length, found.longest_completion or DEFAULT_NEW_TOKENS)
-    return benchmarks, length
+    return Problems(benchmarks, length)
 
 
 def _warn_of_overlap(model: str, benchmarks: Benchmarks) -> None:
@@ -220,15 +232,15 @@ def _drop_ungradable(
 
 
 def _collect(
+    evaluator: Evaluator,
     settings: EvalSettings,
     verifier: Verifier,
     toolbox: Toolbox | None,
     requests: Sequence[GroupRequest],
-    distributed: Distributed,
 ) -> Generator[list[Group], None, None]:
-    collect = partial(sample_and_grade, settings, verifier, toolbox)
-    if settings.engine == "vllm":  # one server samples everything, so the other ranks have no work
-        distributed = SINGLE_PROCESS
+    collect = partial(sample_and_grade, settings, evaluator.engines, verifier, toolbox)
+    # One vLLM server samples everything, so the other ranks have no work.
+    distributed = SINGLE_PROCESS if settings.engine == "vllm" else evaluator.distributed
     yield from collect_sharded(collect, requests, settings.sampling_batch_size, distributed)
 
 

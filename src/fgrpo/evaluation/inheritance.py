@@ -64,11 +64,22 @@ def with_inherited(settings: EvalSettings, given: Mapping[str, Any]) -> EvalSett
     return EvalSettings.from_values({**given, **values})
 
 
+def run_chat_template(model: str) -> str | None:
+    """Return the template that a run had in place of its base's own, which other models then need too."""
+    run = owning_run(model)
+    config = _run_config(run) if run else None
+    if not (run and config and (given := config.get("chat_template"))):
+        return None
+    return given if Path(given).is_file() else str(run / "model" / "chat_template.jinja")
+
+
 def _run_config(folder: Path) -> dict[str, Any] | None:
     try:
         config = read_config(folder)
     except InputError:  # another program's config.yaml
         return None
+    if config["kind"] == "recovery" and config.get("run"):
+        return _run_config(Path(config["run"]))
     return config if config["kind"] == "run" else None
 
 

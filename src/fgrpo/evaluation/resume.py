@@ -5,6 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,18 @@ class StoredSamples:
 
 
 def stored_config(folder: Path) -> dict[str, Any] | None:
-    """Return the folder's config, or None if it holds no samples, in which case it may start afresh."""
-    if not ((folder / CONFIG).exists() and next(scan_rows(folder / store.SAMPLES), None)):
+    """Return the folder's config, or None if it holds no results, in which case it may start afresh."""
+    if not (folder / CONFIG).exists():
+        return None
+    if not (next(scan_rows(folder / store.SAMPLES), None) or _has_exact_scores(folder)):
         return None
     if "samples" not in (config := read_config(folder)):
         raise InputError(f"{folder} holds samples that were made elsewhere. Choose another out.")
     return config
+
+
+def _has_exact_scores(folder: Path) -> bool:
+    return any("success" in row for _, row in islice(scan_rows(folder / store.PROBLEMS), 1))
 
 
 def describe_problems(problems: Sequence[Problem], raw_gold: bool) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """Set up the sampler that an evaluation's settings describe, and collect with it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 
 from fgrpo.config import PythonObject
 from fgrpo.errors import InputError
+from fgrpo.evaluation.engines import Engines
 from fgrpo.evaluation.requests import collect_in_waves, collect_missing, missing, split_requests
 from fgrpo.evaluation.settings import EvalSettings
 from fgrpo.model.conversation import untokenized_prompt
-from fgrpo.model.settings import PromptSettings, RuntimeSettings
+from fgrpo.model.settings import PromptSettings
 from fgrpo.rollout.collector import Group, GroupRequest, RolloutCollector
 from fgrpo.rollout.sampler import Sampler
 from fgrpo.rollout.settings import DEFAULT_NEW_TOKENS, DecodingSettings, EndpointSettings
@@ -19,13 +20,17 @@ from fgrpo.verifiers.verifier import Verifier
 
 
 def sample_and_grade(
-    settings: EvalSettings, verifier: Verifier, toolbox: Toolbox | None, requests: Sequence[GroupRequest]
+    settings: EvalSettings,
+    engines: Engines,
+    verifier: Verifier,
+    toolbox: Toolbox | None,
+    requests: Sequence[GroupRequest],
 ) -> Iterator[list[Group]]:
     """Yield batches of graded groups. The model is not loaded if no sample is missing."""
     if not any(map(missing, requests)):
         return iter(())
     if not settings.text_only:
-        return _from_model(settings, verifier, toolbox, requests)
+        return _from_model(settings, engines, verifier, toolbox, requests)
     if toolbox or isinstance(settings.model, PythonObject):
         raise InputError(
             "Tools, an environment or a loaded model need token ids from the server: add --engine vllm."
@@ -55,11 +60,15 @@ def _from_endpoint(
 
 
 def _from_model(
-    settings: EvalSettings, verifier: Verifier, toolbox: Toolbox | None, requests: Sequence[GroupRequest]
+    settings: EvalSettings,
+    engines: Engines,
+    verifier: Verifier,
+    toolbox: Toolbox | None,
+    requests: Sequence[GroupRequest],
 ) -> Iterator[list[Group]]:
     # Imported here, so that sampling from a server never loads torch.
-    from fgrpo.model.capabilities import detect_capabilities
-    from fgrpo.model.loading import load_policy, read_model_files
+    from fgrpo.evaluation.local import open_policy
+    from fgrpo.model.loading import read_model_files
     from fgrpo.model.policy import find_context_length
     from fgrpo.model.prompts import PromptRenderer
     from fgrpo.rollout.local import LocalSampler
@@ -90,21 +99,21 @@ def _from_model(
         return
     length = with_observation(len(longest) + limit, toolbox, context)
     turns = Turns(toolbox, render, files.stop_tokens(), limit, length) if toolbox else None
-    with ExitStack() as stack:
-        sampler: Sampler
-        if settings.engine == "vllm":
-            from fgrpo.evaluation.vllm import open_vllm_sampler
+    sampler: Sampler
+    if settings.engine == "vllm":
+        from fgrpo.evaluation.vllm import open_vllm_sampler
 
-            sampler = stack.enter_context(open_vllm_sampler(settings, files, limit, longest, length))
-        else:
-            policy = load_policy(settings.section(RuntimeSettings), files)
-            detect_capabilities(policy, length, settings.share_prefix)
-            sampler = LocalSampler(
-                policy, limit, settings.temperature, size, settings.top_k, settings.top_p, settings.stop
-            )
-        yield too_long
-        collector = RolloutCollector(render, sampler, verifier, turns=turns)
-        if settings.engine == "vllm" and not turns:
-            yield from collect_missing(collector, split_requests(fitting, size))
-        else:
-            yield from collect_in_waves(collector, fitting, size)
+        start = partial(open_vllm_sampler, settings, files, limit, longest, length)
+        sampler = served = engines.get(settings.model, length, start)
+        served.temperature = settings.temperature
+    else:
+        policy = engines.get(settings.model, length, partial(open_policy, settings, files, length))
+        sampler = LocalSampler(
+            policy, limit, settings.temperature, size, settings.top_k, settings.top_p, settings.stop
+        )
+    yield too_long
+    collector = RolloutCollector(render, sampler, verifier, turns=turns)
+    if settings.engine == "vllm" and not turns:
+        yield from collect_missing(collector, split_requests(fitting, size))
+    else:
+        yield from collect_in_waves(collector, fitting, size)

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -33,10 +33,32 @@ class EvalJob(Settings):
     """The random seed for sampling."""
     inherit: bool = True
     """If the model is a run, use its verifier, prompts and tools wherever you set none."""
+    exact: bool = False
+    """Compute pass@k from the solutions' probabilities, with no sampling. It needs mazes and their model."""
+
+
+class EvalFlags(EvalJob):
+    """Evaluation"""
+
+    model: list[str]  # type: ignore[assignment]
+    """Hub names, or folders of models, adapters or runs; with --endpoint alone, their names there."""
+
+
+class GridSettings(Settings):
+    """Temperatures and checkpoints"""
+
+    temperatures: list[Annotated[float, Field(ge=0)]] = Field(default_factory=list)
+    """Evaluate at these temperatures too, and report each model at its best one for each k."""
+    checkpoints: bool = False
+    """Evaluate every checkpoint of each run or TRL output_dir, and report the best one for each k."""
+    temporal_sampling: bool = False
+    """Evaluate the checkpoints, and also report pass@k with the k samples shared among them."""
+    validation: int | None = Field(None, ge=1)
+    """How many problems of each benchmark make those choices, unreported. The default is a quarter."""
 
 
 EVAL_SECTIONS = (
-    *(EvalJob, SamplingSettings, DecodingSettings, PromptSettings, ToolSettings),
+    *(EvalFlags, GridSettings, SamplingSettings, DecodingSettings, PromptSettings, ToolSettings),
     *(EngineSettings, EndpointSettings, RuntimeSettings, ColumnSettings, VerifierSettings),
 )
 
@@ -101,3 +123,16 @@ FORGETTING_SECTIONS = (ForgettingJob, RuntimeSettings)
 
 class ForgettingSettings(RuntimeSettings, ForgettingJob):
     pass
+
+
+class BlendSettings(Settings):
+    """Blend"""
+
+    weight: float = Field(ge=0, le=1)
+    """The trained model's share: 0 gives the base, and 1 the trained model."""
+    out: str = Field(min_length=1)
+    """A new folder for the model."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The stored precision. auto is the two models' own, or float32 if they differ or one is an adapter."""
+    trust_remote_code: bool = False
+    """Run the model repository's own Python code."""

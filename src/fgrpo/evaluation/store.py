@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fgrpo.analysis.passk import exact_pass_at_k, pass_curves
+from fgrpo.analysis.passk import exact_pass_at_k, pass_curves, temporal_pass_curves
 from fgrpo.data.benchmarks import SUITES
 from fgrpo.data.manifest import digest
 from fgrpo.data.problem import Messages, Problem
@@ -128,6 +128,17 @@ class Benchmark:
             success = np.array([self.tallies[key].exact for key in keys])
             return exact_pass_at_k(success[:, None], np.arange(1, largest_k + 1))
         return pass_curves(*self.counts(keys), largest_k)
+
+
+@dataclass
+class TemporalBenchmark(Benchmark):
+    """Temporal sampling (arXiv 2505.20196). Its tallies count no successes, since each part has its own."""
+
+    parts: Sequence[Benchmark] = ()  # of the checkpoints, newest first
+
+    def curves(self, largest_k: int, keys: Sequence[str] | None = None) -> np.ndarray:
+        keys = list(self.tallies) if keys is None else keys
+        return temporal_pass_curves([part.curves(largest_k, keys) for part in self.parts])
 
 
 @dataclass(frozen=True)

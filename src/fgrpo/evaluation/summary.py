@@ -1,7 +1,9 @@
 """An evaluation's scores, as `--json` prints them and `summary.json` keeps them."""
 
+import json
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -58,6 +60,13 @@ def write_summary(evaluation: Evaluation) -> dict[str, Any]:
         raise InputError(f"No problem has a graded sample: {reasons[0]}")
     write_json(evaluation.folder / SUMMARY, summary)
     return summary
+
+
+def is_complete(folder: Path) -> bool:
+    """Return whether an evaluation has ended with no sample missing."""
+    if not (path := folder / SUMMARY).exists():
+        return False
+    return not any(found["missing_samples"] for found in json.loads(path.read_bytes())["benchmarks"].values())
 
 
 def _figures(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:

@@ -63,10 +63,10 @@ def read_model_files(source: str, trust_remote_code: bool = False) -> ModelFiles
         raise InputError(f"There is no model folder {source!r}.")
     if Path(source := model_source(named := source)).name.startswith("checkpoint-") and source != named:
         log.info("Using the newest checkpoint, %s.", source)
-    with _explain_load_errors(source):
+    with explain_load_errors(source):
         lora = _adapter_config(source)
     weights = lora.base_model_name_or_path if lora else source
-    with _explain_load_errors(source), offline_if_unreachable(weights):
+    with explain_load_errors(source), offline_if_unreachable(weights):
         config = AutoConfig.from_pretrained(weights, trust_remote_code=trust_remote_code)
         has_tokenizer = not lora or (Path(source) / "tokenizer_config.json").exists()
         tokenizer = AutoTokenizer.from_pretrained(
@@ -130,7 +130,7 @@ def load_policy(
     # Frozen weights need no float32 master copy.
     stored = dtype if files.adapter or training is None or training.lora_rank else torch.float32
     with (
-        _explain_load_errors(files.adapter or files.weights),
+        explain_load_errors(files.adapter or files.weights),
         offline_if_unreachable(files.weights),
         explain_out_of_memory(*_LOADING),
         without_progress_bars()
@@ -151,7 +151,7 @@ def load_policy(
 
 
 @contextmanager
-def _explain_load_errors(source: str) -> Iterator[None]:
+def explain_load_errors(source: str) -> Iterator[None]:
     try:
         with offline_if_unreachable(source):
             yield

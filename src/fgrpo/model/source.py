@@ -6,6 +6,7 @@ from pathlib import Path
 from fgrpo.config import PythonObject
 from fgrpo.storage.folders import CONFIG
 
+STEP_MARK = ".step"  # holds the step of a run's `model`, which is out of date while the run is being extended
 _CHUNKS, _CHUNK = 512, 16_384
 
 
@@ -27,6 +28,17 @@ def trl_checkpoints(folder: Path) -> dict[int, Path]:
     return dict(
         sorted((int(step), path) for step, path in steps.items() if step.isdecimal() and holds_model(path))
     )
+
+
+def checkpoints_of(folder: Path) -> dict[int, Path]:
+    """Return a run's checkpoints and final model, or those of TRL's output_dir, by step, oldest first."""
+    if not (folder / CONFIG).is_file():
+        return trl_checkpoints(folder)
+    steps = {path.name.removeprefix("step-"): path for path in folder.glob("checkpoints/step-*")}
+    found = {int(step): path for step, path in steps.items() if step.isdecimal()}
+    if (mark := folder / "model" / STEP_MARK).is_file():
+        found.setdefault(int(mark.read_text()), mark.parent)
+    return dict(sorted(found.items()))
 
 
 def owning_run(source: str) -> Path | None:

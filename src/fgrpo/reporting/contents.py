@@ -1,13 +1,13 @@
 """Read the folders of a report, and compare each evaluation with the first."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fgrpo.errors import InputError
+from fgrpo.evaluation import grid
 from fgrpo.evaluation.comparison import (
     Comparison,
     LostAndGained,
@@ -22,6 +22,7 @@ from fgrpo.evaluation.summary import summarise_evaluation
 from fgrpo.reporting.trl_history import find_history, read_history
 from fgrpo.storage.files import read_rows
 from fgrpo.storage.folders import read_config
+from fgrpo.storage.labels import labels
 from fgrpo.training.folder import RunFolder
 
 Row = Mapping[str, Any]
@@ -33,6 +34,7 @@ class Run:
     metrics: list[dict[str, Any]]
     evals: list[dict[str, Any]]
     forgetting: list[dict[str, Any]]
+    best: Row | None = None  # what `keep_best` has kept
 
 
 @dataclass
@@ -44,6 +46,8 @@ class Section:
     figures: dict[str, Row] = field(default_factory=dict)
     comparisons: dict[str, Comparison] = field(default_factory=dict)
     lost_and_gained: dict[str, LostAndGained] = field(default_factory=dict)
+    temperatures: dict[str, float] = field(default_factory=dict)  # where they are known
+    best: grid.BestScores | None = None
 
     @property
     def ks(self) -> list[int]:
@@ -53,15 +57,21 @@ class Section:
 
 @dataclass
 class Contents:
-    evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    models: dict[str, grid.Model] = field(default_factory=dict)
+    validation: int | None = None  # the problems that choose a temperature or a checkpoint
     runs: dict[str, Run] = field(default_factory=dict)
     forgetting: dict[str, Row] = field(default_factory=dict)
     sections: list[Section] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property
+    def evaluations(self) -> dict[str, Evaluation]:
+        """Each model's evaluation at its fixed temperature."""
+        return {label: model.fixed for label, model in self.models.items()}
+
+    @property
     def base(self) -> str:
-        return next(iter(self.evaluations))
+        return next(iter(self.models))
 
 
 def read_contents(folders: Sequence[Path]) -> Contents:
@@ -76,34 +86,31 @@ def read_contents(folders: Sequence[Path]) -> Contents:
             "which can only be reported alone and after its sweep has ended. "
             "Its runs/ARM/seed-N may be compared with anything."
         )
+    if "recovery" in kinds:
+        raise InputError(
+            f"{folders[kinds.index('recovery')]} is a recovery, which can only be reported alone. "
+            "The folders in its evaluations/ may be compared with anything."
+        )
     alone = sum(kind not in ("forgetting", "trl") for kind in kinds) == 1
     for label, folder, kind in zip(labels(folders), folders, kinds, strict=True):
         if history := histories[folder]:
-            contents.runs[label] = Run(*read_history(history), [])
+            contents.runs[label] = Run(*read_history(history), forgetting=[])
         elif kind == "run":
             _add_run(contents, label, RunFolder(folder), alone)
         elif kind == "forgetting":
             contents.forgetting[label] = json.loads((folder / SUMMARY).read_text())
+        elif kind == grid.KIND:
+            _add_grid(contents, label, folder, alone)
         else:
-            contents.evaluations[label] = read_evaluation(folder)
-    if contents.evaluations:
+            contents.models[label] = grid.as_model(read_evaluation(folder))
+    if contents.models:
         _add_sections(contents)
     return contents
 
 
-def labels(folders: Sequence[Path | str]) -> list[str]:
-    """Return the shortest suffixes of the paths that tell them apart."""
-    paths = [Path(os.path.normpath(Path(folder).absolute())).parts for folder in folders]
-    if len(set(paths)) < len(paths):
-        raise InputError("A folder is named twice.")
-
-    def shortest(parts: tuple[str, ...]) -> str:
-        depth = 2 if parts[-1] in ("model", "adapter") else 1
-        while sum(other[-depth:] == parts[-depth:] for other in paths) > 1:
-            depth += 1
-        return "/".join(parts[-depth:])
-
-    return [shortest(parts) for parts in paths]
+def compare_models(models: Mapping[str, grid.Model]) -> Contents:
+    _add_sections(contents := Contents(dict(models)))
+    return contents
 
 
 def _arms(folder: Path) -> list[Path]:
@@ -117,17 +124,30 @@ def _arms(folder: Path) -> list[Path]:
 
 
 def _add_run(contents: Contents, label: str, folder: RunFolder, alone: bool) -> None:
-    logs = (read_rows(log) for log in (folder.metrics, folder.evals, folder.forgetting))
-    contents.runs[label] = Run(read_config(folder.path), *logs)
+    metrics, evals, forgetting = (read_rows(log) for log in (folder.metrics, folder.evals, folder.forgetting))
+    contents.runs[label] = Run(read_config(folder.path), metrics, evals, forgetting, folder.best_record())
     stored = [path for path in (folder.first_evaluation, folder.latest_evaluation) if path.exists()]
     for path in stored if alone else stored[-1:]:
         evaluation = read_evaluation(path)
-        contents.evaluations[f"step {evaluation.config['step']}" if alone else label] = evaluation
+        contents.models[f"step {evaluation.config['step']}" if alone else label] = grid.as_model(evaluation)
+
+
+def _add_grid(contents: Contents, label: str, folder: Path, alone: bool) -> None:
+    if not (models := grid.read_grid(folder)):
+        raise InputError(f"No evaluation in {folder} has ended. Run its `fgrpo eval` command again.")
+    contents.validation = contents.validation or read_config(folder)["validation"]
+    for name, model in models.items():
+        own = name if alone else label if len(models) == 1 else f"{label}: {name}"
+        contents.models[own] = (
+            model if alone or not model.run else replace(model, run=f"{label}: {model.run}")
+        )
 
 
 def _add_sections(contents: Contents) -> None:
     base = contents.evaluations[contents.base]
-    contents.evaluations = {label: _aligned(found, base) for label, found in contents.evaluations.items()}
+    for label, model in contents.models.items():
+        by_temperature = {t: _aligned(found, base) for t, found in model.by_temperature.items()}
+        contents.models[label] = grid.Model(_aligned(model.fixed, base), by_temperature, model.run)
     sections: dict[tuple[str, ...], Section] = {}
     for label, evaluation in contents.evaluations.items():
         summary = summarise_evaluation(evaluation)
@@ -139,14 +159,19 @@ def _add_sections(contents: Contents) -> None:
             # A suite with different benchmarks has a different mean, so it gets its own section.
             section = sections.setdefault((name, *members), Section(name, members))
             section.figures[label] = summary["suites" if len(members) > 1 else "benchmarks"][name]
+            if "temperature" in evaluation.config:
+                section.temperatures[label] = evaluation.config["temperature"]
             if evaluation is base or contents.base not in section.figures:
                 continue
             pairs = [paired for member in members if (paired := pair(base, evaluation, member))]
             if len(pairs) == len(members):
                 section.comparisons[label] = compare(pairs)
-            if len(pairs) == len(members) == 1:
+            if len(pairs) == len(members) == 1 and not pairs[0].temporal:
                 section.lost_and_gained[label] = lost_and_gained(pairs[0])
     contents.sections = list(sections.values())
+    for section in contents.sections:
+        models = {label: contents.models[label] for label in section.figures}
+        section.best = grid.best_scores(models, section.members, contents.validation)
 
 
 def _aligned(evaluation: Evaluation, base: Evaluation) -> Evaluation:

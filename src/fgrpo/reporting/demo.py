@@ -4,7 +4,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from fgrpo.reporting.figures import COLOURS, tidy
+from fgrpo.reporting.charts import COLOURS
+from fgrpo.reporting.plotting import tidy
 from fgrpo.storage.files import read_rows
 
 ARMS = {"base": "Warm start", "grpo": "GRPO", "fgrpo": "F-GRPO"}
@@ -33,7 +34,7 @@ def draw_demo(folder: Path) -> Path:
     by_k.set(
         title=f"After training, on {rows[-1]['problems']:,} held-out mazes", xlabel="k", ylabel="pass@k (%)"
     )
-    by_k.legend(frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(ARMS), frameon=False)
     for axes in figure.axes:
         tidy(axes)
     figure.savefig(path := folder / "pass_at_k.png", dpi=130)

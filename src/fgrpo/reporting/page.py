@@ -1,23 +1,21 @@
 """The report as one HTML page, with no scripts and nothing to fetch."""
 
-import base64
-import io
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib import rc_context
-from matplotlib.figure import Figure
 
 from fgrpo.analysis.statistics import SUBSAMPLES
 from fgrpo.evaluation.comparison import EXACT_SOLVED_WITHIN
 from fgrpo.evaluation.store import PROBLEMS, SAMPLES, Evaluation, Tally
-from fgrpo.reporting import figures, tables
+from fgrpo.reporting import figures, svg, tables, temperatures
+from fgrpo.reporting.charts import Chart, style
 from fgrpo.reporting.contents import Contents
 from fgrpo.storage.files import row_at, write_text
 from fgrpo.tasks.registry import TASKS
+
+Exhibits = list[tuple[str, tables.Table | Chart]]
 
 SHOWN = 25  # problems with completions, in each list of lost or gained ones
 _LONGEST = 20_000  # characters of one prompt or completion
@@ -37,48 +35,36 @@ _SETTINGS = (
 )
 
 
-def write_page(contents: Contents, path: Path) -> None:
-    names = dict.fromkeys([*contents.evaluations, *contents.runs])
-    # Grey is reserved for the base model, which a report on a single folder does not have.
-    colours = {name: figures.colour(number + (len(names) == 1) * 2) for number, name in enumerate(names)}
-    page = (
-        templates()
-        .get_template("page.html.jinja")
-        .render(
-            contents=contents,
-            trained={label: run for label, run in contents.runs.items() if run.metrics},
-            colours=colours,
-            tables=tables,
-            figures=figures,
-            problem=_problem,
-            example=_example,
-            settings=_settings(contents.evaluations),
-            shown=SHOWN,
-            exact_solved_within=EXACT_SOLVED_WITHIN,
-            subsamples=SUBSAMPLES,
-        )
-    )
-    write_text(path, page)
-
-
-def templates() -> Environment:
-    found = Environment(
+def write_page(path: Path, template: str, contents: Contents, **values: Any) -> Exhibits:
+    """Write the page, and return the tables and charts that it shows, with their names."""
+    environment = Environment(
         loader=PackageLoader("fgrpo.reporting", "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    found.filters["image"] = _image
-    return found
-
-
-def _image(figure: Figure) -> str:
-    # Text stays text, so that the browser finds a font for any script. matplotlib's own has few.
-    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+    exhibits: Exhibits = []
+    environment.filters.update(panel_image=svg.panel_image, legend_image=svg.legend_image)
+    environment.globals.update(
+        exhibits=exhibits, split_cell=tables.split_cell, problem=_problem, examples=_examples, shown=SHOWN
+    )
+    names = dict.fromkeys([*contents.models, *contents.runs])
+    page = environment.get_template(f"{template}.html.jinja").render(
+        contents=contents,
+        trained={label: run for label, run in contents.runs.items() if run.metrics},
+        # Grey is reserved for the base model, which a report on a single folder does not have.
+        styles={name: style(number + (len(names) == 1) * 2) for number, name in enumerate(names)},
+        tables=tables,
+        figures=figures,
+        temperatures=temperatures,
+        settings=_settings(contents.evaluations),
+        exact_solved_within=EXACT_SOLVED_WITHIN,
+        subsamples=SUBSAMPLES,
+        **values,
+    )
+    write_text(path, page)
+    return exhibits
 
 
 def _problem(evaluation: Evaluation, tally: Tally) -> dict[str, Any]:
@@ -88,6 +74,11 @@ def _problem(evaluation: Evaluation, tally: Tally) -> dict[str, Any]:
     for task in TASKS.values():
         text = task.format_prompt(text)
     return {"prompt": _shortened(text), "answer": row["answer"]}
+
+
+def _examples(models: Sequence[tuple[str, Evaluation]], tallies: Sequence[Tally]) -> list[dict[str, Any]]:
+    pairs = zip(models, tallies, strict=True)
+    return [{"label": label, **_example(evaluation, tally)} for (label, evaluation), tally in pairs]
 
 
 def _example(evaluation: Evaluation, tally: Tally) -> dict[str, Any]:
@@ -114,10 +105,12 @@ def _shortened(text: str) -> str:
 
 
 def _settings(evaluations: Mapping[str, Evaluation]) -> tables.Table:
-    values = {key: [evaluation.config.get(key) for evaluation in evaluations.values()] for key in _SETTINGS}
-    rows = [
-        [key, *("-" if value is None else str(value) for value in row)]
-        for key, row in values.items()
-        if any(value not in (None, []) for value in row)
-    ]
-    return tables.Table(["", *evaluations], rows)
+    """Settings that all evaluations share are given once, so that many models fit a narrow page."""
+    rows = []
+    for key in _SETTINGS:
+        values = {label: evaluation.config.get(key) for label, evaluation in evaluations.items()}
+        texts = {label: "-" if value is None else str(value) for label, value in values.items()}
+        if any(value not in (None, []) for value in values.values()):
+            lines = set(texts.values())
+            rows.append([key, lines.pop() if len(lines) == 1 else "\n".join(map(": ".join, texts.items()))])
+    return tables.Table(["setting", "value"], rows)

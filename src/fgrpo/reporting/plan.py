@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from fgrpo.reporting.figures import colour, size_axis, tidy
+from fgrpo.reporting.charts import colour
+from fgrpo.reporting.plotting import size_axis, tidy
 from fgrpo.reporting.tables import Table
 
 Plan = Mapping[str, Any]

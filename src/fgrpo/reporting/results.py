@@ -18,7 +18,7 @@ Rows = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Results:
-    """A stored run, evaluation or study. Each file is read when first used, and an absent one is empty.
+    """A folder of results. Each file is read when first used, and an absent one is empty.
 
     A run's `summary`, `problems` and `samples` are those of its last held-out evaluation.
     """

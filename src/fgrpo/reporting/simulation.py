@@ -9,7 +9,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from fgrpo.reporting.figures import colour, size_axis, tidy
+from fgrpo.reporting.charts import colour
+from fgrpo.reporting.plotting import size_axis, tidy
 from fgrpo.reporting.tables import Table
 
 Rows = Sequence[Mapping[str, Any]]
@@ -45,7 +46,7 @@ def _final(runs: Rows) -> Figure:
         panel.set(title=f"{name} after {runs[0]['steps'][-1]:,} steps, with the range over seeds")
         size_axis(panel, sizes)
         tidy(panel)
-    figure.axes[0].legend(frameon=False)
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return figure
 
 

@@ -3,21 +3,20 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from fgrpo.analysis.statistics import mean_over_seeds
 from fgrpo.errors import InputError
 from fgrpo.evaluation.store import SUMMARY
 from fgrpo.objective.settings import describe_method
-from fgrpo.reporting.figures import COLOURS, colour, size_axis, tidy
-from fgrpo.reporting.page import templates
+from fgrpo.reporting.charts import COLOURS, Chart, Line, Panel, Rule, Style, size_ticks, style
 from fgrpo.reporting.tables import Table
-from fgrpo.storage.files import write_text
 from fgrpo.storage.folders import check_format
 from fgrpo.study.settings import BASE
 from fgrpo.study.summary import KIND
@@ -30,7 +29,7 @@ _MEASURES = {
     "rare_retained": ("rare retained", 100, 1),
     "rare_nll_rise": ("rare NLL rise", 1, 3),
 }
-_MARKERS = "osD^v"
+_BASE_STYLE = Style(COLOURS[0], "dashed")
 
 
 class StudyReport:
@@ -50,7 +49,10 @@ class StudyReport:
 
     def scores(self) -> Table:
         rows = [
-            [self._label(name), *(self._cell(arm["by_seed"].get(key), key) for key in self.measures)]
+            [
+                self._label(name),
+                *(self._cell(arm["by_seed"].get(key), key) + _at(arm, key) for key in self.measures),
+            ]
             for name, arm in self.arms.items()
         ]
         return Table(["", *(label for label, *_ in self.measures.values())], rows)
@@ -108,71 +110,92 @@ class StudyReport:
                 rows.append([name, describe_method(own.algorithm, own.gamma, own.advantage, "set gamma: 0")])
         return Table(["arm", "method"], rows)
 
-    def frontier(self, panel: Axes) -> None:
+    @cached_property
+    def at_best(self) -> "StudyReport | None":
+        """The same study with each arm at its best temperature for each k, if it has temperatures."""
+        if "best_temperature" not in self.arms[BASE]:
+            return None
+        arms = {name: arm["best_temperature"] for name, arm in self.summary["arms"].items()}
+        return StudyReport({**self.summary, "arms": arms})
+
+    def temperature_note(self) -> str:
+        count, k = self.summary["validation_problems"], self.top.removeprefix("pass@")
+        note = f"Each arm's temperature T for each k was chosen on {count:,} other problems."
+        chosen = {name: arm["best_temperature"]["temperature"][k] for name, arm in self.arms.items()}
+        highest = max(map(float, self.arms[BASE]["temperatures"]))
+        if edge := ", ".join(name for name, temperature in chosen.items() if temperature == highest):
+            note += f" For {edge}, the best at k = {k} is the highest tried, so a higher one may be better."
+        return note
+
+    def frontier_chart(self) -> Chart:
+        fixed = self.frontier(f"At temperature {self.summary['settings'].get('temperature', 1):g}")
+        best = self.at_best.frontier("At the best temperatures").panels if self.at_best else []
+        return replace(fixed, panels=fixed.panels + best)
+
+    def frontier(self, title: str) -> Chart:
         """A line joins the arms whose names differ only in a number at the end."""
         families: dict[str, list[str]] = {}
         # The base is drawn as a line. As a point it would lie far to the left and squeeze the others.
         first, top = (self._points([BASE], key)[0][0] for key in ("pass@1", self.top))
-        panel.axhline(
-            top, color=COLOURS[0], linestyle="--", linewidth=1, label=f"{BASE} (pass@1 {first:.1f})"
-        )
+        panel = Panel(f"{title} ({BASE} pass@1: {first:.1f})", "pass@1 (%)", f"{self.top} (%)")
+        panel.rules.append(Rule("y", top, _BASE_STYLE))
+        chart = Chart("The frontier", [panel], [(BASE, _BASE_STYLE)])
         for name in [name for name in self.arms if name != BASE]:
             families.setdefault(self._family(name), []).append(name)
         for number, (family, names) in enumerate(families.items(), 1):
             (x, wide), (y, tall) = (self._points(names, key) for key in ("pass@1", self.top))
-            style: dict[str, Any] = {
-                "color": colour(number),
-                "marker": _MARKERS[(number - 1) // (len(COLOURS) - 1) % len(_MARKERS)],
-            }
-            label = family if len(names) == 1 else f"{family} ({', '.join(_parts(n)[1] for n in names)})"
-            panel.errorbar(x, y, tall, wide, linestyle="", color=style["color"], alpha=0.35, linewidth=1)
-            panel.plot(x, y, label=label.replace("$", r"\$").lstrip("_"), linewidth=1.2, **style)
-            for name, point in zip(names, zip(x, y, strict=True), strict=True) if len(names) > 1 else ():
-                panel.annotate(
-                    _parts(name)[1], point, (4, 4), textcoords="offset points", color=style["color"], size=8
-                )
-        panel.set(xlabel="pass@1 (%)", ylabel=f"{self.top} (%)")
-        tidy(panel)
+            own = replace(style(number), line="solid" if len(names) > 1 else "none")
+            notes = [_parts(name)[1] for name in names] if len(names) > 1 else []
+            panel.error_bars(x, y - tall, y + tall, own.colour)
+            panel.error_bars(y, x - wide, x + wide, own.colour, horizontal=True)
+            panel.lines.append(Line(x, y, own, notes))
+            chart.legend.append((f"{family} ({', '.join(notes)})" if notes else family, own))
+        return chart
 
-    def frontier_figure(self) -> Figure:
-        figure = Figure(figsize=(10, 5), layout="constrained")
-        self.frontier(figure.subplots())
-        figure.legend(loc="outside right upper", frameon=False)
-        return figure
+    def temperature_chart(self) -> Chart:
+        styles = {name: style(number) for number, name in enumerate(self.arms)}
+        panels = [Panel(key, "temperature", "%") for key in dict.fromkeys(["pass@1", self.top])]
+        for panel, (name, arm) in product(panels, self.arms.items()):
+            values = [100 * np.mean(found["by_seed"][panel.title]) for found in arm["temperatures"].values()]
+            panel.lines.append(Line([*map(float, arm["temperatures"])], np.array(values), styles[name]))
+        return Chart("Temperatures", panels, list(styles.items()))
 
-    def group_size_figure(self) -> Figure | None:
+    def group_size_chart(self) -> Chart | None:
         """Plot each measure against the group size, if the arms differ in that."""
         lines: dict[str, dict[int, str]] = {}
         for name, arm in self.arms.items():
             rest = dict(arm.get("settings", {}))
             if size := rest.pop("group_size", None):
-                lines.setdefault(", ".join(f"{k} {v}" for k, v in rest.items()), {})[size] = name
+                lines.setdefault(", ".join(f"{k} {v}" for k, v in rest.items()) or "all arms", {})[size] = (
+                    name
+                )
         if not any(len(line) > 1 for line in lines.values()):
             return None
-        keys = [key for key in self.measures if key != "pass@8"]
-        figure = Figure(figsize=(11, 3 * -(-len(keys) // 3)), layout="constrained")
-        for place, key in enumerate(keys, 1):
-            panel = figure.add_subplot(-(-len(keys) // 3), min(3, len(keys)), place)
-            for number, (label, line) in enumerate(lines.items(), 1):
+        ticks = size_ticks(sorted({size for line in lines.values() for size in line}))
+        legend = [(label, style(number)) for number, label in enumerate(lines, 1)]
+        chart = Chart("Group sizes", [], [(BASE, _BASE_STYLE), *legend])
+        for key in [key for key in self.measures if key != "pass@8"]:
+            name, factor, _ = self.measures[key]
+            chart.panels.append(
+                panel := Panel(name + " (%)" * (factor == 100), "group size N", log_ticks=ticks)
+            )
+            for number, line in enumerate(lines.values(), 1):
                 sizes = sorted(line)
                 means, half_widths = self._points([line[size] for size in sizes], key)
                 shifted = np.array(sizes) * 1.04 ** (number - (len(lines) + 1) / 2)
-                panel.errorbar(
-                    shifted, means, half_widths, marker="o", capsize=2, color=colour(number), label=label
-                )
+                panel.error_bars(shifted, means - half_widths, means + half_widths, style(number).colour)
+                panel.lines.append(Line(shifted, means, style(number)))
             if key.startswith("pass@") or key == "rare_mass":
-                panel.axhline(self._points([BASE], key)[0][0], color=COLOURS[0], linestyle="--", label=BASE)
-            size_axis(panel, sorted({size for line in lines.values() for size in line}))
-            panel.set_title(self.measures[key][0] + " (%)" * (self.measures[key][1] == 100))
-            tidy(panel)
-        figure.axes[0].legend(frameon=False)
-        return figure
+                panel.rules.append(Rule("y", self._points([BASE], key)[0][0], _BASE_STYLE))
+        return chart
 
-    def publish(self, page: Path) -> str:
-        """Write the page, and return its tables as text."""
-        write_text(page, templates().get_template("study.html.jinja").render(study=self))
-        tables = [table.as_text() for table in (self.scores(), self.differences()) if table.rows]
-        return "\n\n".join(["\n".join(self.notes()), *tables])
+    def as_text(self) -> str:
+        blocks: list[str | Table] = ["\n".join(self.notes()), self.scores(), self.differences()]
+        if self.at_best:
+            blocks += [self.temperature_note(), self.at_best.scores(), self.at_best.differences()]
+        return "\n\n".join(
+            b if isinstance(b, str) else b.as_text() for b in blocks if isinstance(b, str) or b.rows
+        )
 
     def _label(self, name: str) -> str:
         chosen = [alias for alias, choice in self.summary["choices"].items() if choice["arm"] == name]
@@ -197,6 +220,10 @@ class StudyReport:
         return (
             _parts(name)[0] if sum(_parts(other)[0] == _parts(name)[0] for other in self.arms) > 1 else name
         )
+
+
+def _at(arm: Mapping[str, Any], key: str) -> str:
+    return f" (T = {arm['temperature'][key.removeprefix('pass@')]:g})" if "temperature" in arm else ""
 
 
 def _parts(name: str) -> tuple[str, str]:

@@ -1,17 +1,20 @@
 """The report's tables and conclusions, as plain text that both the terminal and the page show."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fgrpo.analysis.statistics import Estimate
 from fgrpo.objective.settings import PRESETS, describe_method
-from fgrpo.reporting.contents import Contents, Section, labels
+from fgrpo.reporting.contents import Contents, Section
+from fgrpo.storage.labels import labels
 
 _COUNTS = {
-    "truncated": "truncated",
-    "verifier_failures": "verifier failed",
-    "missing_samples": "missing",
+    "mean_tokens": "mean tokens",
+    "truncated": "samples truncated",
+    "verifier_failures": "verifier failures",
+    "missing_samples": "samples missing",
     "left_out": "problems left out",
 }
 _NONE = "-"
@@ -31,31 +34,41 @@ class Table:
         )
 
 
+def split_cell(cell: str) -> tuple[str, str]:
+    """Return a cell's value, and the interval or p-value that follows it."""
+    value, *rest = re.split(r" (?=[\[(±]|p [=<])", cell, maxsplit=1)
+    return value, "".join(rest)
+
+
 def scores(section: Section) -> Table:
     """Return pass@k in percent, with 95% intervals."""
-    everyone = section.figures.values()
-    lengths = any(figures["mean_tokens"] for figures in section.figures.values())
-    voted = any(figures["majority"] and figures["samples"] > 1 for figures in everyone)
-    counts = [count for count in _COUNTS if any(figures[count] for figures in everyone)]
+    voted = any(figures["majority"] and figures["samples"] > 1 for figures in section.figures.values())
     rows = []
     for label, figures in section.figures.items():
         passes, majority = figures["pass_at_k"], figures["majority"]
         row = [
-            label,
-            f"{figures['problems']:,}",
-            f"{figures['samples']:,}" if figures["samples"] else "exact",
-        ]
-        row += [
-            _percent(passes[k], *figures["intervals"][k]) if k in passes else _NONE
+            percent(passes[k], *figures["intervals"][k]) if k in passes else _NONE
             for k in map(str, section.ks)
         ]
         if voted:
-            row.append(_percent(majority["value"], *majority["interval"]) if majority else _NONE)
-        if lengths:
-            row.append(f"{figures['mean_tokens']:,.0f}" if figures["mean_tokens"] else _NONE)
-        rows.append(row + [f"{figures[count]:,}" for count in counts])
-    header = ["", "problems", "samples", *(f"pass@{k}" for k in section.ks), *["majority"] * voted]
-    return Table(header + ["mean tokens"] * lengths + [_COUNTS[count] for count in counts], rows)
+            row.append(percent(majority["value"], *majority["interval"]) if majority else _NONE)
+        rows.append([label, *row])
+    return Table(["", *(f"pass@{k}" for k in section.ks), *["majority"] * voted], rows)
+
+
+def counts(section: Section) -> Table:
+    everyone = section.figures.values()
+    shown = {key: name for key, name in _COUNTS.items() if any(figures[key] for figures in everyone)}
+    rows = [
+        [
+            label,
+            f"{figures['problems']:,}",
+            f"{figures['samples']:,}" if figures["samples"] else "exact",
+            *(_NONE if figures[key] is None else f"{figures[key]:,.0f}" for key in shown),
+        ]
+        for label, figures in section.figures.items()
+    ]
+    return Table(["counts", "problems", "samples of each", *shown.values()], rows)
 
 
 def ifeval(section: Section) -> Table | None:
@@ -101,6 +114,9 @@ def conclusions(section: Section, base: str) -> list[str]:
             line += f" Of {compared.problems:,} problems it lost {lost} and gained {gained}"
             chance = changed.lost_by_chance
             line += "." if chance is None else f"; two equal models would lose about {chance:.1f} by chance."
+        own, other = section.temperatures.get(label), section.temperatures.get(base)
+        if own is not None and other is not None and own != other:
+            line += f" Its temperature was {own:g} and that of {base} {other:g}, which alone changes pass@k."
         lines.append(line)
     return lines
 
@@ -137,17 +153,31 @@ def training(contents: Contents) -> Table | None:
                 for part in (rates[:tenth], rates[-tenth:])
             ]
             rows.append([label, *settings, str(run.metrics[-1]["step"]), *ends])
-    header = ["run", "algorithm", "gamma", "group size", "lr", "steps", "success at start", "success at end"]
+    header = [
+        "run",
+        "algorithm",
+        "gamma",
+        "group size",
+        "lr",
+        "steps",
+        "success at start (%)",
+        "success at end (%)",
+    ]
     return Table(header, rows) if rows else None
 
 
 def methods(contents: Contents) -> list[str]:
-    """Return a sentence on the method and gamma of each run that our trainer trained."""
+    """Return sentences on the method, gamma and best checkpoint of each run that our trainer trained."""
     return [
         f"{label} was trained with "
         + describe_method(run.config["algorithm"], run.config["gamma"], run.config["advantage"])
         for label, run in contents.runs.items()
         if run.metrics and run.config["algorithm"] in PRESETS
+    ] + [
+        f"{label} kept step {run.best['step']} in best/, for its held-out pass@{run.best['k']}. Those "
+        "problems chose it, so measure it on others."
+        for label, run in contents.runs.items()
+        if run.best
     ]
 
 
@@ -156,28 +186,11 @@ def quantile_name(quantile: Mapping[str, float]) -> str:
     return f"{start:g}-{end:g}%"
 
 
-def as_text(contents: Contents) -> str:
-    blocks = []
-    for section in contents.sections:
-        tables = (scores(section), ifeval(section), differences(section, contents.base))
-        blocks.append(f"{title(section)}, in percent with 95% intervals")
-        blocks += [table.as_text() for table in tables if table]
-        blocks += ["\n".join(conclusions(section, contents.base))]
-    for label, summary in contents.forgetting.items():
-        blocks += [
-            f"{label}: NLL per token of the base model's correct trajectories",
-            nll_rises(summary).as_text(),
-        ]
-    if table := training(contents):
-        blocks += [table.as_text(), "\n".join(methods(contents))]
-    return "\n\n".join(filter(None, blocks))
-
-
 def title(section: Section) -> str:
     return section.name + (f" (mean of {', '.join(section.members)})" if len(section.members) > 1 else "")
 
 
-def _percent(value: float, low: float, high: float) -> str:
+def percent(value: float, low: float, high: float) -> str:
     return f"{100 * value:.1f} [{100 * low:.1f}, {100 * high:.1f}]"
 
 

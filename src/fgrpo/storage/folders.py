@@ -69,6 +69,13 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def is_of_kind(folder: Path, kind: str) -> bool:
+    try:
+        return read_config(folder)["kind"] == kind
+    except InputError:  # it has no config.yaml, or another program's
+        return False
+
+
 def check_format(found: object, path: Path) -> None:
     if str(found) != str(FORMAT_VERSION):
         raise InputError(

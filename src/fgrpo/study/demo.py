@@ -1,4 +1,4 @@
-"""The demo: one warmed-up maze model, trained by GRPO and by F-GRPO with all else equal."""
+"""The demo: one warmed-up maze model, trained by GRPO and by F-GRPO with all else equal, then recovered."""
 
 import json
 import logging
@@ -10,6 +10,7 @@ from fgrpo.runtime.cores import available_cores
 from fgrpo.runtime.progress import progress
 from fgrpo.storage.files import write_text
 from fgrpo.storage.folders import FORMAT_VERSION
+from fgrpo.study.recover import recover
 from fgrpo.study.workers import StudyWorkers
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.run import train
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 SHARED: dict[str, Any] = {"data": "maze:11", "sampling_batch_size": 256}
 SFT: dict[str, Any] = {"model": "maze:small", "sft_steps": 1000, "steps": 0}
 RL: dict[str, Any] = {"steps": 200, "prompts_per_step": 32, "group_size": 8, "lr": 1e-4, "eval_every": 25}
+RECOVERED_ARM = "grpo"
+RECOVERY: dict[str, Any] = {}
 GAMMAS = {"grpo": 0.0, "fgrpo": 1.0}
 
 
@@ -32,10 +35,12 @@ def run_demo(out: Path, seed: int) -> dict[str, Any]:
     arms = {arm: {**shared, "out": out / arm, "gamma": gamma} for arm, gamma in GAMMAS.items()}
     _train_together({arm: arms[arm] for arm in arms if not RunFolder(out / arm).finished(RL["steps"])})
     runs = {"base": base} | {arm: train(**settings) for arm, settings in arms.items()}  # only reads them
+    recovery = recover(out / RECOVERED_ARM, out=out / "recovered", **RECOVERY)
     summary = {
         "format_version": FORMAT_VERSION,
         "seeds": [seed],
         "arms": {arm: {"pass_at_k": run.evals[-1]["pass_at_k"]} for arm, run in runs.items()},
+        "recovery": {key: recovery[key] for key in ("weight", "temperature", "models")},
     }
     write_text(out / "summary.json", json.dumps(summary, indent=2) + "\n")
     return summary

@@ -38,7 +38,7 @@ _SHARED_ONLY = {
 _RL_ONLY = {
     *("prompts_per_step", "group_size", "updates_per_step", "dynamic_sampling", "dynamic_sampling_rounds"),
     *("lr", "lr_matching_gamma", "lr_warmup_steps", "lora_rank", "lora_alpha", "lora_targets"),
-    *("rewards", *ObjectiveSettings.model_fields),
+    *("keep_best", "early_stopping_patience", "rewards", *ObjectiveSettings.model_fields),
 }
 
 
@@ -51,6 +51,8 @@ class SweepSettings(Settings):
     """Each arm runs once per seed. The default is 0, 1 and 2. --seed affects only the starting model."""
     only: list[str] = Field(default_factory=list)
     """Run only these arms."""
+    temperatures: list[Annotated[float, Field(gt=0)]] = Field(default_factory=list)
+    """Evaluate every model at these temperatures too, and report each at its best one for each k."""
     workers: int | None = Field(None, ge=1)
     """How many runs train at once. The default is one per GPU, or one per core without a GPU."""
 
@@ -81,6 +83,11 @@ class Study:
     @property
     def seeds(self) -> list[int]:
         return list(dict.fromkeys(self.design.seeds))
+
+    @property
+    def other_temperatures(self) -> list[float]:
+        """The temperatures to evaluate at, besides the runs' own."""
+        return sorted(set(self.design.temperatures) - {self.shared.temperature})
 
     def run_folder(self, arm: str, seed: int) -> Path:
         return self.folder / "runs" / arm / f"seed-{seed}"
@@ -117,7 +124,11 @@ def read_study(path: Path | None, overrides: Mapping[str, Any]) -> Study:
             with error_location(f"arm {name}"):
                 if fixed := sorted(_SHARED_ONLY & set(changes)):
                     raise InputError(f"{fixed[0]} is the same for all arms. Set it at the top of the file.")
-                TrainSettings.from_values(values | changes)
+                if TrainSettings.from_values(values | changes).early_stopping_patience:
+                    raise InputError(
+                        "early_stopping_patience would stop a run by its score on the reported problems. "
+                        "Give arms different `steps` instead, and choose among them with `choose`."
+                    )
         _check_names(design, arms)
     choose = {name: found for name, found in design.choose.items() if name in (design.only or design.choose)}
     wanted = {*(design.only or arms), *(arm for found in choose.values() for arm in found)}

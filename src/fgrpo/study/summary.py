@@ -6,14 +6,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fgrpo.analysis.passk import powers_of_two_up_to
 from fgrpo.analysis.retention import retention
 from fgrpo.analysis.statistics import mean_over_seeds
 from fgrpo.errors import InputError
+from fgrpo.evaluation.selection import Split, nearest_first, split_keys
 from fgrpo.evaluation.store import PROBLEMS, SUMMARY, Benchmark, read_evaluation
 from fgrpo.storage.files import read_rows, write_text
 from fgrpo.storage.folders import FORMAT_VERSION, library_versions
-from fgrpo.study.settings import BASE, Study
+from fgrpo.storage.labels import number_name
+from fgrpo.study.settings import BASE, Design, Study
+from fgrpo.study.temperatures import best_temperatures, pass_scores
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.settings import TrainSettings
 
@@ -21,14 +23,11 @@ KIND = "study"
 _PRIVATE = {"out", "device"}  # these describe the machine, not the study
 
 
-def split_problems(benchmark: Benchmark, count: int, choose_by: int) -> tuple[list[str], list[str]]:
-    """Return the keys of the `count` problems that choose among arms, and of the reported ones."""
-    keys = sorted(benchmark.tallies)  # hashes, so the split ignores the file's order
-    if count >= len(keys):
-        raise InputError(f"validation is {count}, which leaves none of the {len(keys)} held-out problems.")
-    if choose_by > benchmark.largest_k:
-        raise InputError(f"choose_by is {choose_by}, but k goes up to {benchmark.largest_k}.")
-    return keys[:count], keys[count:]
+def split_problems(benchmark: Benchmark, design: Design) -> Split:
+    """Return the keys of the problems that choose among arms and temperatures, and of the reported ones."""
+    if design.choose_by > benchmark.largest_k:
+        raise InputError(f"choose_by is {design.choose_by}, but k goes up to {benchmark.largest_k}.")
+    return split_keys(benchmark.tallies, design.validation or (None if design.temperatures else 0))
 
 
 def summarise_study(
@@ -37,7 +36,10 @@ def summarise_study(
     """Write summary.json from the stored runs. `start` is the starting model's evaluation."""
     base, k = RunFolder(study.folder / BASE), study.design.choose_by
     start_rows = read_rows(base.last_evaluation / PROBLEMS)
-    arms = {BASE: _arm([_scores(base, start, start_rows, reported)])}
+    arms = {
+        BASE: _arm([_scores(base, start, start_rows, reported)])
+        | _by_temperature(study, [base], validation, reported)
+    }
     validation_scores = {}
     for name, changes in study.arms.items():
         runs = [RunFolder(study.run_folder(name, seed)) for seed in study.seeds]
@@ -45,6 +47,7 @@ def summarise_study(
         arms[name] = {
             "settings": _typed(study, changes),
             **_arm([_scores(*run, start_rows, reported) for run in zip(runs, found, strict=True)]),
+            **_by_temperature(study, runs, validation, reported),
         }
         if validation:
             validation_scores[name] = fmean(
@@ -78,16 +81,36 @@ def summarise_study(
     return summary
 
 
-def read_held_out(run: RunFolder) -> Benchmark:
-    (benchmark,) = read_evaluation(run.last_evaluation).benchmarks.values()
+def read_held_out(run: RunFolder, temperature: float | None = None) -> Benchmark:
+    folder = run.evaluation_at(temperature) if temperature else run.last_evaluation
+    (benchmark,) = read_evaluation(folder).benchmarks.values()
     return benchmark
+
+
+def _by_temperature(
+    study: Study, runs: Sequence[RunFolder], validation: Sequence[str], reported: Sequence[str]
+) -> dict[str, Any]:
+    if not study.design.temperatures:
+        return {}
+    own = study.shared.temperature
+    found = {
+        t: [read_held_out(run, None if t == own else t) for run in runs]
+        for t in nearest_first([own, *study.design.temperatures], own)
+    }
+    scores = {t: [_rounded_all(pass_scores(run, reported)) for run in found[t]] for t in sorted(found)}
+    chosen = best_temperatures(found, validation)
+    best = [{name: scores[t][seed][name] for name, t in chosen.items()} for seed in range(len(runs))]
+    return {
+        "temperatures": {number_name(t): _arm(seeds) for t, seeds in scores.items()},
+        "best_temperature": {"temperature": {name.removeprefix("pass@"): t for name, t in chosen.items()}}
+        | _arm(best),
+    }
 
 
 def _scores(
     run: RunFolder, benchmark: Benchmark, start_rows: Sequence[Mapping[str, Any]], keys: Sequence[str]
 ) -> dict[str, float]:
-    passes = benchmark.curves(benchmark.largest_k, keys).mean(0)
-    scores = {f"pass@{k}": passes[k - 1] for k in powers_of_two_up_to(benchmark.largest_k)}
+    scores = pass_scores(benchmark, keys)
     scores |= retention(
         start_rows, read_rows(run.last_evaluation / PROBLEMS), {benchmark.tallies[key].id for key in keys}
     )
@@ -96,6 +119,10 @@ def _scores(
     if steps := read_rows(run.metrics):
         scores["rollouts"] = sum(row["rollouts"] for row in steps)
         scores["clip_share"] = fmean(row["clip_share"] for row in steps)
+    return _rounded_all(scores)
+
+
+def _rounded_all(scores: Mapping[str, float]) -> dict[str, float]:
     return {name: _rounded(value) for name, value in scores.items()}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from fgrpo.errors import FgrpoError, InputError, error_location
 from fgrpo.evaluation.store import Benchmark
+from fgrpo.evaluation.summary import is_complete
 from fgrpo.objective.settings import describe_method
 from fgrpo.runtime.cores import available_cores
 from fgrpo.runtime.distributed import distributed_from_env
@@ -67,7 +68,7 @@ def run_study(study: Study) -> dict[str, Any]:
             log.info("Preparing and evaluating the starting model.")
             _raise_first(dict(workers.map(_train, {BASE: study.start()})))
             start = read_held_out(base)
-            validation, reported = split_problems(start, study.design.validation, study.design.choose_by)
+            validation, reported = split_problems(start, study.design)
             if rare := _rare_trajectories(study, start, workers):
                 runs = {name: values | {"rare_trajectories": rare} for name, values in runs.items()}
             missing = {name: values for name, values in runs.items() if not _finished(name, values)}
@@ -78,7 +79,8 @@ def run_study(study: Study) -> dict[str, Any]:
                         failures[name] = error
                         log.warning("%s failed: %s", name, error)
                     advance(name)
-        _raise_first(failures, f"{len(failures)} of {len(runs)} runs failed, and the others are kept. ")
+            _raise_first(failures, f"{len(failures)} of {len(runs)} runs failed, and the others are kept. ")
+            _evaluate_temperatures(study, {BASE: study.start()} | runs, workers)
         return summarise_study(study, start, validation, reported)
 
 
@@ -124,6 +126,20 @@ def _rare_trajectories(study: Study, start: Benchmark, workers: StudyWorkers) ->
     return str(out)
 
 
+def _evaluate_temperatures(
+    study: Study, runs: Mapping[str, Mapping[str, Any]], workers: StudyWorkers
+) -> None:
+    jobs = {}
+    for name, values in runs.items():
+        run = RunFolder(values["out"])
+        if missing := [t for t in study.other_temperatures if not is_complete(run.evaluation_at(t))]:
+            jobs[name] = values, missing
+    with progress("temperatures", 0, len(jobs)) as advance:
+        for name, error in workers.map(_evaluate, jobs):
+            _raise_first({name: error})
+            advance(name)
+
+
 def _raise_first(failures: Mapping[str, FgrpoError | None], lead: str = "") -> None:
     for name, error in failures.items():
         if error:
@@ -135,6 +151,12 @@ def _train(values: Mapping[str, Any]) -> None:
     from fgrpo.training.run import train
 
     train(resume=True, **resolve_settings(None, values, resume=True, inherit=False).__dict__)
+
+
+def _evaluate(job: tuple[Mapping[str, Any], list[float]]) -> None:
+    from fgrpo.study.heldout import evaluate_temperatures
+
+    evaluate_temperatures(resolve_settings(None, job[0], resume=True, inherit=False), job[1])
 
 
 def _choose_rare(job: tuple[Path, Mapping[str, Any]]) -> None:

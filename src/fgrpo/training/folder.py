@@ -1,14 +1,18 @@
 """Where things are in a run's folder."""
 
+import json
 import math
 from pathlib import Path
+from typing import Any
 
 from fgrpo.data.manifest import MANIFEST
+from fgrpo.model.source import STEP_MARK
 from fgrpo.storage.files import scan_rows, truncate
 from fgrpo.storage.folders import CONFIG, read_config
+from fgrpo.storage.labels import number_name
 
 KIND = "run"
-STEP_MARK = ".step"  # holds the step of `model`, which is out of date while a run is being extended
+BEST_RECORD = "best.json"
 
 
 class RunFolder:
@@ -26,6 +30,7 @@ class RunFolder:
         self.sft_model = self.path / "warmup"
         self.sft_checkpoints = self.path / "warmup-checkpoints"
         self.model = self.path / "model"
+        self.best = self.path / "best"
         self.adapter = self.path / "adapter"
         self.checkpoints = self.path / "checkpoints"
 
@@ -40,6 +45,14 @@ class RunFolder:
     @property
     def last_evaluation(self) -> Path:
         return self.latest_evaluation if self.latest_evaluation.exists() else self.first_evaluation
+
+    def evaluation_at(self, temperature: float) -> Path:
+        """It lies inside the last evaluation, so that it goes when that is replaced."""
+        return self.last_evaluation / f"temperature-{number_name(temperature)}"
+
+    def best_record(self) -> dict[str, Any] | None:
+        """Return the `step`, `k` and `score` of the checkpoint that `keep_best` has kept."""
+        return json.loads(path.read_bytes()) if (path := self.best / BEST_RECORD).exists() else None
 
     def evaluated_step(self) -> int | None:
         return read_config(self.last_evaluation)["step"] if self.last_evaluation.exists() else None

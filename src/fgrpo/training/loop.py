@@ -88,7 +88,8 @@ class Trainer:
         self.collector.sampler.sync(self.learner.policy, start)
         with self.recovery.saving_on_error():
             with self.monitor.running(start):
-                for step in range(start + 1, self.settings.steps + 1):
+                last = start if self.monitor.stops_early(start) else self.settings.steps
+                for step in range(start + 1, last + 1):
                     self.monitor.on_step_begin(step)
                     self.step(step)
                     stop = self.monitor.on_step_end(step)

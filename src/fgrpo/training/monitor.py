@@ -12,6 +12,7 @@ from fgrpo.runtime.distributed import Distributed
 from fgrpo.runtime.progress import progress
 from fgrpo.storage.files import append_rows, read_rows
 from fgrpo.training.advantages import ScoredGroup
+from fgrpo.training.best import BestCheckpoint
 from fgrpo.training.completions import print_completions
 from fgrpo.training.folder import RunFolder, last_step, rewind
 from fgrpo.training.health import Health
@@ -38,6 +39,7 @@ class Monitor:
     open_trackers: Callable[[int], AbstractContextManager[Trackers]]
     distributed: Distributed
     callbacks: Callbacks = field(default_factory=Callbacks)
+    best: BestCheckpoint | None = None
     # The rows of metrics.jsonl and evals.jsonl, on the main process.
     metrics: list[dict[str, Any]] = field(default_factory=list)
     evals: list[dict[str, Any]] = field(default_factory=list)
@@ -108,6 +110,14 @@ class Monitor:
         self._track(values, step)
         if stop := self._stopping(step):
             log.info("A callback stopped the run after step %d. Resuming continues it.", step)
+        return stop or self.stops_early(step)
+
+    def stops_early(self, step: int) -> bool:
+        """Return whether `early_stopping_patience` has run out before the last step."""
+        if not (self.best and self.settings.early_stopping_patience and step < self.steps):
+            return False
+        if stop := self.distributed.broadcast(self.best.out_of_patience(self.evals)):
+            log.info("Stopping after step %d, since %s has stopped improving.", step, self.settings.keep_best)
         return stop
 
     def _stopping(self, step: int) -> bool:
@@ -126,10 +136,14 @@ class Monitor:
         """Evaluate and log the result, and return it under the trackers' names."""
         values = {}
         if self.held_out and (result := self.held_out.evaluate(step)):
+            if self.best:  # first, so that no logged evaluation has gone unobserved after a crash
+                self.best.observe(step, result["pass_at_k"])
             self.evals.append({"step": step, **result})
             append_rows(self.folder.evals, self.evals[-1:])
             passes = result["pass_at_k"]
-            shown = [k for k in passes if k in ("1", "8", "256", str(result["samples"]))]
+            shown = [
+                k for k in passes if k in ("1", "8", "256", str(result["samples"]), str(self.settings.best_k))
+            ]
             log.info("Held out, step %d:  %s", step, "  ".join(f"pass@{k} {passes[k]:.1%}" for k in shown))
             values = {f"eval/pass_at_{k}": value for k, value in passes.items()}
         if self.rare_nll_rise and self._is_main:

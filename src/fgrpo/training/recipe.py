@@ -45,7 +45,8 @@ _MAY_CHANGE = {
     *EngineSettings.model_fields,
     *ServerSettings.model_fields,
     *OffPolicySettings.model_fields,
-    *set(MonitorSettings.model_fields) - {"eval_data", "holdout", "eval_limit", "rare_trajectories"},
+    *set(MonitorSettings.model_fields)
+    - {"eval_data", "holdout", "eval_limit", "rare_trajectories", "keep_best"},
 }
 
 

@@ -18,6 +18,7 @@ from fgrpo.model.loading import resolve_device
 from fgrpo.model.matmul import has_onednn, resolve_matmul_backend
 from fgrpo.model.policy import Policy
 from fgrpo.model.saving import save_merged, save_policy
+from fgrpo.model.source import STEP_MARK
 from fgrpo.objective.rules import Rule
 from fgrpo.objective.settings import describe_method
 from fgrpo.rollout.settings import ToolSettings
@@ -30,7 +31,7 @@ from fgrpo.storage.folders import lock_output_dir, read_config, write_config
 from fgrpo.tasks.registry import create_verifier
 from fgrpo.training.advantages import choose_rule
 from fgrpo.training.data import Data, check_same, load_data
-from fgrpo.training.folder import KIND, STEP_MARK, RunFolder
+from fgrpo.training.folder import KIND, RunFolder
 from fgrpo.training.recipe import resolve_settings, run_records
 from fgrpo.training.settings import TrainSettings
 from fgrpo.training.setup import RunSetup

@@ -109,6 +109,10 @@ class MonitorSettings(Settings):
     """Steps between checkpoints; the last step has one too. With 0, only an interruption saves one."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the newest checkpoints are kept."""
+    keep_best: str | None = Field(None, pattern=r"^pass@[1-9]\d*$")
+    """Also keep, in best/, the evaluated step with the highest held-out score, such as pass@8."""
+    early_stopping_patience: int | None = Field(None, ge=1)
+    """Stop after this many evaluations in a row that do not improve on keep_best's score."""
     log_groups: int = Field(1, ge=0)
     """How many groups per step have their rollouts written to rollouts.jsonl."""
     log_completions: bool = False
@@ -119,6 +123,10 @@ class MonitorSettings(Settings):
     """Trackers to log to, besides the run's own files."""
     idle_steps: int = Field(10, ge=1)
     """Warn after this many steps in a row with no active group."""
+
+    @property
+    def best_k(self) -> int | None:
+        return int(self.keep_best.removeprefix("pass@")) if self.keep_best else None
 
 
 TRAIN_SECTIONS = (
@@ -189,6 +197,10 @@ class TrainSettings(
         for key in ("overlong_buffer", "rewards"):
             if rule in ("maxrl", "pass_at_k") and getattr(self, key):
                 raise ValueError(f"{key} would do nothing: {rule} uses only correctness.")
+        if self.early_stopping_patience and not (self.keep_best and self.eval_every):
+            raise ValueError(
+                "early_stopping_patience needs keep_best, such as pass@8, and eval_every above 0."
+            )
         if self.holdout and self.eval_data:
             raise ValueError("Set holdout or eval_data, not both.")
         return self

@@ -12,6 +12,7 @@ from fgrpo.data.problem import Problem, ProblemSet, distinct
 from fgrpo.data.sources import source_name
 from fgrpo.errors import InputError
 from fgrpo.evaluation.exact import score_solutions, tokenize_solutions
+from fgrpo.evaluation.store import EXACT_UP_TO
 from fgrpo.evaluation.trajectories import RareSet
 from fgrpo.model.capabilities import detect_capabilities
 from fgrpo.model.loading import (
@@ -25,6 +26,7 @@ from fgrpo.model.loading import (
 from fgrpo.model.packing import PromptGroup
 from fgrpo.model.policy import Policy
 from fgrpo.model.prompts import PromptRenderer
+from fgrpo.model.saving import save_policy
 from fgrpo.model.settings import PolicySettings, PromptSettings, RuntimeSettings
 from fgrpo.objective.rules import Rule
 from fgrpo.objective.settings import ObjectiveSettings
@@ -37,6 +39,7 @@ from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
 from fgrpo.tasks.registry import TASKS, task_model
 from fgrpo.tasks.task import Task
 from fgrpo.training.advantages import AdvantageEstimator
+from fgrpo.training.best import BestCheckpoint
 from fgrpo.training.checkpoint import Checkpoints
 from fgrpo.training.curriculum import ShuffledEpochs
 from fgrpo.training.data import Data, completion_limit, drop_long_prompts, drop_ungradable, longest_rollout
@@ -91,6 +94,8 @@ class RunSetup:
         self._render = render = PromptRenderer(
             policy.tokenizer, settings.section(PromptSettings), toolbox.schemas if toolbox else ()
         )
+        if settings.best_k:
+            self._check_keep_best(settings.best_k)
         if limit := settings.max_prompt_tokens:
             self._data = self._data.map(lambda problems: drop_long_prompts(problems, render, limit))
         lengths = [
@@ -179,6 +184,10 @@ class RunSetup:
         self, collector: RolloutCollector, gamma_at: Callable[[int], float], callbacks: Callbacks
     ) -> Monitor:
         settings, folder, held_out = self._settings, self.folder, self._data.held_out
+        best = None
+        if settings.best_k:
+            save = partial(save_policy, self.policy)
+            best = BestCheckpoint(folder, settings.best_k, settings.early_stopping_patience, save)
         return Monitor(
             settings.section(MonitorSettings),
             folder,
@@ -189,6 +198,7 @@ class RunSetup:
             partial(open_trackers, settings.log_to, settings.model_dump(), folder.path),
             self.distributed,
             callbacks,
+            best,
         )
 
     def _starting_policy(self) -> Policy:
@@ -222,11 +232,23 @@ class RunSetup:
             warn_if_too_large(estimate, settings, device_memory(device))
         return estimate
 
+    def _exact_task(self, held_out: ProblemSet) -> Task | None:
+        task = TASKS.get(self._settings.verifier or held_out.problems[0].verifier or "")
+        return task if task and not self._toolbox and task.scores_exactly(self.policy.tokenizer) else None
+
+    def _check_keep_best(self, k: int) -> None:
+        if not self._data.held_out:
+            raise InputError("keep_best needs held-out problems. Set holdout or eval_data.")
+        if self._exact_task(self._data.held_out):
+            if k > EXACT_UP_TO:
+                raise InputError(f"keep_best is pass@{k}, but exact scores go up to k = {EXACT_UP_TO}.")
+        elif k > self._settings.eval_samples:
+            raise InputError(f"keep_best is pass@{k}, so eval_samples must be at least {k}.")
+
     def _held_out_evaluator(self, held_out: ProblemSet, collector: RolloutCollector) -> HeldOutEvaluator:
         settings, problems = self._settings, distinct(held_out.problems)
-        task = TASKS.get(settings.verifier or problems[0].verifier or "")
         score_exactly = None
-        if task and not self._toolbox and task.scores_exactly(self.policy.tokenizer):
+        if task := self._exact_task(held_out):
             batch = list(map(self._solutions(task), problems))
             sampling = self._max_new_tokens, settings.temperature
             score_exactly = partial(
@@ -249,6 +271,7 @@ class RunSetup:
             settings.data,
             score_exactly,
             {**settings.model_dump(include=recorded), "max_new_tokens": self._max_new_tokens},
+            settings.best_k,
         )
 
     def _solutions(self, task: Task) -> Callable[[Problem], PromptGroup]:

@@ -1,0 +1,77 @@
+"""Choose a temperature or a checkpoint for each k on some problems, and score the choice on the others."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from fgrpo.analysis.statistics import mean_interval
+from fgrpo.errors import InputError
+from fgrpo.evaluation.store import Benchmark
+
+Option = TypeVar("Option")
+
+
+class Split(NamedTuple):
+    """The keys of one benchmark's problems."""
+
+    validation: list[str]
+    reported: list[str]
+
+
+class Candidate(NamedTuple):
+    label: str
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Selection:
+    chosen: list[Candidate]  # for k = 1, 2, 3...
+    curves: list[np.ndarray]  # for each benchmark, `[reported problems, k]` under that k's choice
+
+    def as_json(self) -> dict[str, Any]:
+        estimate, ks = mean_interval(self.curves), [str(k + 1) for k in range(len(self.chosen))]
+        columns = {
+            "pass_at_k": estimate.value.tolist(),
+            "intervals": np.stack([estimate.low, estimate.high], 1).tolist(),
+            "model": [chosen.label for chosen in self.chosen],
+            "temperature": [chosen.temperature for chosen in self.chosen],
+        }
+        return {name: dict(zip(ks, values, strict=True)) for name, values in columns.items()}
+
+
+def split_keys(keys: Collection[str], validation: int | None) -> Split:
+    """Set aside `validation` problems, by default a quarter. Keys are hashes, so order plays no part."""
+    count = -(-len(keys) // 4) if validation is None else validation
+    if count >= len(keys):
+        raise InputError(f"validation is {count}, which leaves none of the {len(keys)} held-out problems.")
+    return Split(sorted(keys)[:count], sorted(keys)[count:])
+
+
+def nearest_first(temperatures: Collection[float], fixed: float) -> list[float]:
+    return sorted({*temperatures}, key=lambda temperature: (abs(temperature - fixed), temperature))
+
+
+def best_for_each_k(scores: Mapping[Option, np.ndarray]) -> list[Option]:
+    """Return the option with the highest score at each k. A tie goes to the earlier option."""
+    options = list(scores)
+    return [options[place] for place in np.round(list(scores.values()), 9).argmax(0)]
+
+
+def select(
+    candidates: Mapping[Candidate, Sequence[Benchmark]], splits: Sequence[Split], largest: int
+) -> Selection:
+    """Each candidate has the same benchmarks, in the order of `splits`. They are weighted equally."""
+
+    def validated(benchmarks: Sequence[Benchmark]) -> np.ndarray:
+        pairs = zip(benchmarks, splits, strict=True)
+        return np.mean([one.curves(largest, split.validation).mean(0) for one, split in pairs], 0)
+
+    chosen = best_for_each_k({candidate: validated(found) for candidate, found in candidates.items()})
+    curves = [np.empty((len(split.reported), largest)) for split in splits]
+    for candidate in set(chosen):
+        ks = np.array([candidate == other for other in chosen])
+        for curve, benchmark, split in zip(curves, candidates[candidate], splits, strict=True):
+            curve[:, ks] = benchmark.curves(largest, split.reported)[:, ks]
+    return Selection(chosen, curves)

@@ -1,0 +1,181 @@
+"""`fgrpo.recover`: blend a trained model with its base, to get back the pass@k that training lost."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import closing
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from fgrpo.data.manifest import digest
+from fgrpo.errors import InputError
+from fgrpo.evaluation.blend import Blender
+from fgrpo.evaluation.engines import Engines
+from fgrpo.evaluation.evaluate import Evaluator, Problems, load_evaluated
+from fgrpo.evaluation.exact import exact_obstacle
+from fgrpo.evaluation.grid import evaluation_folder
+from fgrpo.evaluation.inheritance import with_inherited
+from fgrpo.evaluation.resume import MAY_CHANGE, describe_problems
+from fgrpo.evaluation.selection import split_keys
+from fgrpo.evaluation.settings import EvalSettings
+from fgrpo.evaluation.store import EXACT_UP_TO, SUMMARY
+from fgrpo.model.loading import read_model_files
+from fgrpo.model.source import owning_run, weights_fingerprint
+from fgrpo.runtime.distributed import distributed_from_env
+from fgrpo.runtime.fingerprints import code_fingerprint
+from fgrpo.runtime.signals import handle_sigterm
+from fgrpo.runtime.user_code import PYTHON_OBJECT_PREFIX
+from fgrpo.storage.files import write_json
+from fgrpo.storage.folders import is_of_kind, lock_output_dir, read_config, write_config
+from fgrpo.study.blend_search import BlendSearch, weight_name
+from fgrpo.study.heldout import held_out_problems
+from fgrpo.study.recovery_settings import KIND, RecoverySettings
+from fgrpo.study.recovery_summary import summarise_recovery
+from fgrpo.tasks.paths import resolve_paths
+from fgrpo.tasks.registry import task_model
+from fgrpo.training.folder import RunFolder
+from fgrpo.training.recipe import read_recipe
+from fgrpo.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+
+@handle_sigterm()
+def recover(trained: str | PathLike[str], **settings: Any) -> dict[str, Any]:
+    """Search blend weights and temperatures, and write the best to `out/model`, as `fgrpo recover` does.
+
+    Args:
+        trained: A run, or any trained model or adapter. One from elsewhere needs `base_model` and `data`.
+        **settings: Any of the command's flags, such as `out`, `k` and `max_pass1_drop`.
+
+    Returns:
+        What `summary.json` holds, such as the chosen `weight` and `temperature`, and whether it `helped`.
+    """
+    if distributed_from_env().world_size > 1:
+        raise InputError("recover runs in one process. For several GPUs, use --engine vllm.")
+    if not all(isinstance(m, str | PathLike) for m in (trained, settings.get("base_model") or "")):
+        raise InputError("recover reads models from their files. Save the model, and pass its folder.")
+    values = resolve_paths({**settings, "model": fspath(trained)}, Path.cwd())
+    options = RecoverySettings.from_values(
+        {k: values.pop(k) for k in RecoverySettings.model_fields if k in values}
+    )
+    folder, run = Path(options.out).expanduser().absolute(), _run_of(str(values["model"]))
+    base = options.base_model or _base_of(str(values["model"]), run, bool(values.get("trust_remote_code")))
+    resolved, problems = _evaluation(values | {"out": str(folder)}, options.k, run)
+    blender = Blender(base, resolved.model, resolved.trust_remote_code)
+    if values.get("exact") is None:
+        exact = not exact_obstacle(resolved, problems.benchmarks, blender.files.tokenizer)
+        resolved = resolved.model_copy(update={"exact": exact and not values.get("samples")})
+    if options.k > (largest := EXACT_UP_TO if resolved.exact else resolved.samples):
+        raise InputError(f"k is {options.k}, but with these samples it goes up to {largest}.")
+    validation, reported = _split(problems, options.validation)
+    identity = {
+        "weights": [weights_fingerprint(base) or base, weights_fingerprint(resolved.model)],
+        "problems": [
+            {n: describe_problems(p, False) for n, p in s.benchmarks.items()} for s in (validation, reported)
+        ],
+        "verifier's code": code_fingerprint(resolved.verifier, *resolved.tools, resolved.environment_factory),
+        "k": options.k,
+    }
+    with lock_output_dir(folder, KIND), closing(Engines()) as engines:
+        if (folder / "search.jsonl").exists():
+            _check_unchanged(folder, resolved, identity)
+        config = {"run": run and str(run.path), "search": options.model_dump() | {"base_model": base}}
+        write_config(folder, KIND, config | {"evaluation": resolved.model_dump(), "identity": identity})
+        evaluator = Evaluator(engines)
+        search = BlendSearch(folder, options, resolved, validation, blender, evaluator)
+        trials, best = search.run()
+        log.info("Chose weight %g at temperature %g.", best["weight"], best["temperature"])
+        (folder / SUMMARY).unlink(missing_ok=True)  # it may describe another model than the one written next
+        search.write(best["weight"], folder / "model", best["temperature"])
+        compared = {
+            # A blend of weight 0 is the base with the trained model's chat template.
+            "base": (base if blender.same_template else search.model(0), "base", resolved.temperature),
+            "trained": (resolved.model, "trained", resolved.temperature),
+            "recovered": (str(folder / "model"), weight_name(best["weight"]), best["temperature"]),
+        }
+        if best is trials[0]:
+            compared["recovered"] = compared["trained"]
+        evaluations = {}
+        for label, (model, name, temperature) in compared.items():
+            log.info("Evaluating the %s model on the other problems.", label)
+            out = evaluations[label] = evaluation_folder(folder / "evaluations", name, temperature)
+            own = {"model": model, "temperature": temperature, "out": str(out)}
+            evaluator.run(resolved.model_copy(update=own), reported)
+        search.remove_blends()
+        searched = sum(map(len, validation.benchmarks.values()))
+        summary = summarise_recovery(folder, options, evaluations, trials, best, searched)
+        write_json(folder / SUMMARY, summary)
+        return summary
+
+
+def _run_of(model: str) -> RunFolder | None:
+    folder = owning_run(model)
+    if not (folder and is_of_kind(folder, "run")):
+        return None
+    if folder == Path(model) and not RunFolder(folder).model.exists():
+        raise InputError(f"The run {folder} has not finished. Resume it, or pass one of its checkpoints.")
+    return RunFolder(folder)
+
+
+def _base_of(model: str, run: RunFolder | None, trust_remote_code: bool) -> str:
+    if run is None:
+        if (files := read_model_files(model, trust_remote_code)).adapter:
+            return files.weights
+        raise InputError(
+            f"{model} is not one of our runs, so name the model that it began with: --base-model."
+        )
+    if run.sft_model.exists():
+        return str(run.sft_model)
+    config = read_config(run.path)
+    if task_model(base := config["model"]) or base.startswith(PYTHON_OBJECT_PREFIX):
+        raise InputError(f"{run.path} began with {base}, which has no files. Name a base with --base-model.")
+    if (before := config.get("weights")) and (now := weights_fingerprint(base)) and now != before:
+        raise InputError(f"The weights in {base} have changed since {run.path} began with them.")
+    return base
+
+
+def _evaluation(given: Mapping[str, Any], k: int, run: RunFolder | None) -> tuple[EvalSettings, Problems]:
+    """Return the trained model's evaluation. What the user leaves unset is as in the run."""
+    values = {key: value for key, value in given.items() if value is not None}
+    own_problems = not values.get("data")
+    if own_problems and not run:
+        raise InputError("Name problems that the model was not trained on, with --data.")
+    if own_problems and run and Path(values["model"]) == run.best:
+        raise InputError("The run's held-out problems chose best/, so name other problems with --data.")
+    if values.get("endpoint"):
+        values.setdefault("engine", "vllm")
+    problems = None
+    if run:
+        trained = TrainSettings.from_values(read_recipe(run.config))
+        values.setdefault("temperature", trained.temperature)
+        if trained.max_new_tokens:
+            values.setdefault("max_new_tokens", trained.max_new_tokens)
+        if own_problems:
+            values["data"] = [trained.eval_data or trained.data]
+            if any(source.startswith(PYTHON_OBJECT_PREFIX) for source in (trained.data, *values["data"])):
+                raise InputError(f"{run.path} had its problems in memory. Pass held-out ones as data.")
+            problems = held_out_problems(run, trained)
+    values.setdefault("samples", k)
+    settings = with_inherited(EvalSettings.from_values(values), values)
+    if settings.text_only:
+        raise InputError("A server must be given each blend's weights, which needs --engine vllm.")
+    found, length = problems or load_evaluated(settings)
+    return settings, Problems({name: listed[: settings.limit] for name, listed in found.items()}, length)
+
+
+def _split(problems: Problems, validation: int | None) -> tuple[Problems, Problems]:
+    searched, reported = {}, {}
+    for name, listed in problems.benchmarks.items():
+        keys = [digest(problem.key or problem.id) for problem in listed]
+        chosen = set(split_keys(set(keys), validation or max(1, len(set(keys)) // 2)).validation)
+        searched[name] = [problem for problem, key in zip(listed, keys, strict=True) if key in chosen]
+        reported[name] = [problem for problem, key in zip(listed, keys, strict=True) if key not in chosen]
+    return problems._replace(benchmarks=searched), problems._replace(benchmarks=reported)
+
+
+def _check_unchanged(folder: Path, settings: EvalSettings, identity: Mapping[str, Any]) -> None:
+    stored = read_config(folder)
+    settings.check_unchanged(stored["evaluation"], MAY_CHANGE - {"samples"}, f"continue {folder}")
+    if changed := [key for key, value in identity.items() if stored["identity"][key] != value]:
+        raise InputError(f"Cannot continue {folder}: it began with other {changed[0]}. Choose another out.")

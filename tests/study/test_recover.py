@@ -1,0 +1,116 @@
+import json
+import math
+import shutil
+from statistics import fmean
+
+import pytest
+import tiny
+from mock_vllm import COMMAND
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+import fgrpo
+from fgrpo.cli.main import main
+from fgrpo.storage.files import read_rows
+from fgrpo.study.blend_search import BlendSearch
+
+GRID = {"weights": [0.05, 0.7, 1], "temperatures": [0.5, 2], "k": 32}
+
+
+def starts_low(completion):
+    return completion[:1] in ("0", "1", "2", "3", "4")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """The learning rate is so high that training does harm."""
+    sizes = {"sft_steps": 60, "sft_batch_size": 16, "steps": 4, "eval_limit": 40}
+    return fgrpo.train(
+        model="maze:small", data="maze:7", lr=5e-3, out=tmp_path_factory.mktemp("run"), **sizes
+    )
+
+
+@pytest.fixture(scope="module")
+def recovered(run, tmp_path_factory):
+    out = tmp_path_factory.mktemp("recovered")
+    return out, fgrpo.recover(run, out=out, **GRID)
+
+
+def test_the_choice_is_the_best_allowed_and_is_scored_on_other_problems(run, recovered):
+    out, summary = recovered
+    searched = {
+        (w, t): read_rows(out / f"search/weight-{w}/temperature-{t}/problems.jsonl")
+        for w, t in [(1, 1), *((w, t) for w in GRID["weights"] for t in GRID["temperatures"])]
+    }
+
+    def score(point, k):
+        return fmean(1 - (1 - row["success"]) ** k for row in searched[point])
+
+    allowed = [point for point in searched if score(point, 1) >= score((1, 1), 1) - 0.01]
+    assert (summary["weight"], summary["temperature"]) == max(allowed, key=lambda point: score(point, 32))
+    assert summary["helped"]
+    reported = read_rows(out / summary["models"]["recovered"]["evaluation"] / "problems.jsonl")
+    keys = [row["key"] for row in reported + searched[1, 1]]
+    assert sorted(keys) == sorted(row["key"] for row in read_rows(run.out / "heldout/latest/problems.jsonl"))
+
+    # The written model, at the temperature that it records, has the reported probabilities.
+    model, tokenizer = (kind.from_pretrained(out / "model") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    temperature = GenerationConfig.from_pretrained(out / "model").temperature
+    for row in reported[:3]:
+        path = [*tokenizer.encode(row["answer"]), tokenizer.eos_token_id]
+        logprobs = tiny.naive_logprobs(model, tokenizer.encode(row["prompt"]), path, temperature)
+        assert math.exp(logprobs.sum().item()) == pytest.approx(row["success"], rel=1e-3)
+
+
+def test_the_page_shows_three_models_and_the_regained_problems(recovered, tmp_path):
+    out, summary = recovered
+    written = fgrpo.report(shutil.copytree(out, tmp_path / "moved"))
+    assert summary["regained"]
+    assert f"Regained: {len(summary['regained'])}<" in written.page.read_text()
+    assert [line.split(",")[0] for line in written.text.splitlines()[3:6]] == ["base", "trained", "recovered"]
+
+
+def test_an_interrupted_search_goes_on_where_it_stopped(run, recovered, tmp_path, monkeypatch):
+    tried, original = [], BlendSearch._try
+
+    def failing(search, *point):
+        tried.append(point[:2])
+        if len(tried) == 5:
+            raise KeyboardInterrupt
+        return original(search, *point)
+
+    monkeypatch.setattr(BlendSearch, "_try", failing)
+    with pytest.raises(KeyboardInterrupt):
+        fgrpo.recover(run, out=tmp_path, **GRID)
+    assert fgrpo.recover(run, out=tmp_path, **GRID) == recovered[1]
+    assert (len(tried), list(tmp_path.glob(".weight*"))) == (8, [])
+    with pytest.raises(fgrpo.InputError, match="other k"):
+        fgrpo.recover(run, out=tmp_path, **GRID | {"k": 16, "samples": 32, "exact": True})
+
+
+def test_it_says_when_nothing_helps(run, tmp_path, capsys):
+    flags = f"recover {run.out}/warmup --base-model {run.out} --weights 0.1 --temperatures 1 --out {tmp_path}"
+    main(flags.split())
+    assert "Nothing helped" in capsys.readouterr().out
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["weight"], summary["temperature"], summary["helped"]) == (1, 1, False)
+
+
+@pytest.mark.parametrize("engine", [{}, {"engine": "vllm", "vllm_command": COMMAND}], ids=["local", "vllm"])
+def test_a_model_from_elsewhere_by_sampling(model_folder, sums, tmp_path, engine):
+    job = {"data": sums, "verifier": starts_low, "max_new_tokens": 1}
+    run = fgrpo.train(model=model_folder, **job, steps=8, lr=1e-2, out=tmp_path / "run")
+    trained = shutil.copytree(run.model, tmp_path / "elsewhere")
+    with pytest.raises(fgrpo.InputError, match="--base-model"):
+        fgrpo.recover(trained, **job, out=tmp_path / "out")
+    search = {"weights": [1], "temperatures": [50], "k": 32, "base_model": model_folder}
+    summary = fgrpo.recover(trained, **job, **search, **engine, out=tmp_path / "out")
+    # Sampling at random is plainly worse, so it gets only the few samples that show that.
+    assert [trial["pass_at_k"] for trial in summary["trials"]] == [1, None]
+    assert len(read_rows(tmp_path / "out/search/weight-1/temperature-50/samples.jsonl")) == 3 * 16
+    assert summary["models"]["base"]["pass_at_k"]["1"] < summary["models"]["trained"]["pass_at_k"]["1"]
+
+
+def test_a_gain_too_small_to_print_is_no_help(run, tmp_path):
+    summary = fgrpo.recover(run, out=tmp_path, weights=[0.7], temperatures=[2], k=32)
+    assert 0 < summary["changes"]["32"]["interval"][0] < 1e-4
+    assert not summary["helped"]
