@@ -22,3 +22,6 @@ arms:
 choose:
   fgrpo: [gamma-0.5, gamma-1, gamma-2]
 validation: 250
+
+# From nearly greedy to past every model's best. The same 250 mazes choose among them.
+temperatures: [0.1, 0.3, 0.5, 0.7, 1, 1.3, 1.6, 2, 2.5, 3, 4]
