@@ -76,6 +76,13 @@ class Pack:
         self._blocks, self._outputs = _plan(list(rows.values()), size, device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if query.is_cpu and query.dtype != torch.float32 and any(b.mask is not None for b in self._blocks):
+            # On a CPU, bfloat16's backward pass over these short rows takes twice as long as float32's.
+            with torch.autocast("cpu", enabled=False):
+                return self._attend(query.float(), key.float(), value.float(), scale).to(value.dtype)
+        return self._attend(query, key, value, scale)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         repeats = query.shape[1] // key.shape[1]
         if repeats > 1 and query.is_cuda:
             # CUDA's memory-efficient kernel, the one for masks and float32, needs equal head counts.

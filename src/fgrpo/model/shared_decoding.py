@@ -100,7 +100,7 @@ class SharedDecoder:
             return self._attend(layer, query, key, value, scale)
         # Scores stay in float32, as in the fused kernels. Qwen2.5's are too large for bfloat16's precision.
         with torch.autocast(value.device.type, enabled=False):
-            return self._attend(layer, query.float(), key.float(), value, scale)
+            return self._attend(layer, query.float(), *_as_cached(key, value), scale)
 
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         rows, heads = key.shape[:2]
@@ -151,6 +151,11 @@ class SharedDecoder:
         return self._indices[heads, capacity]
 
 
+def _as_cached(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    # On a CPU, a bfloat16 product compiles a kernel for each shape, and the shape changes with every token.
+    return key.float(), value.float() if value.is_cpu else value
+
+
 def _ranks(owners: np.ndarray) -> np.ndarray:
     """Return each item's index among the items with the same owner."""
     order = owners.argsort(kind="stable")
@@ -175,6 +180,6 @@ class _Prefill:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         self.stored[layer] = _Cache(
-            *(gather_rows(part, self._slots).contiguous() for part in (key.float(), value))
+            *(gather_rows(part, self._slots).contiguous() for part in _as_cached(key, value))
         )
         return self._pack.attend(layer, query, key, value, scale)

@@ -68,7 +68,8 @@ def estimate_memory(
         sampling = weights * size + _VLLM_OVERHEAD + _VLLM_SEQUENCES * longest * keys * 2 * size
     else:
         rows = min(settings.sampling_batch_size, settings.prompts_per_step * settings.group_size)
-        sampling = cast + rows * max_new_tokens * keys * (4 + size)  # our decoder's keys are float32
+        # Our decoder's keys are float32, and on a CPU its values are too.
+        sampling = cast + rows * max_new_tokens * keys * (4 + (4 if device.type == "cpu" else size))
     state = _OVERHEAD + frozen + trained * (12 + 4 * (settings.kl_coef > 0))
     return MemoryEstimate(state, 4 * trained + cast + activations, sampling)
 
