@@ -8,7 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -83,7 +83,7 @@ class Engine:
         return record
 
     def close(self) -> None:
-        if self._process.is_alive():
+        with suppress(BrokenPipeError):  # the engine has failed, though its process may not have ended yet
             self._pipe.send(False)
         self._process.join()
 
