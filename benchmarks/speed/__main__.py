@@ -178,7 +178,7 @@ def main() -> None:
         options = {}
         if not (workload.vllm or workload.busy):
             # TRL does the same work whatever the verdicts.
-            alike = known[workload.name.removesuffix("-all-active")]
+            alike = replace(workload, name=workload.name.removesuffix("-all-active"), all_active=False)
             options = fastest(workload, stored_trials(out / f"{alike.name}-trials.json", alike, machine))
             if arguments.micro_batch and not workload.evaluation:
                 options["micro_batch"] = arguments.micro_batch
