@@ -8,8 +8,10 @@ import fgrpo
 from fgrpo.analysis.statistics import (
     clustered_mean,
     crossover,
+    detectable_difference,
     mean_interval,
     paired_bootstrap,
+    seeds_needed,
     subsampled,
     subsampling_test,
 )
@@ -86,3 +88,10 @@ def test_copies_within_a_problem_do_not_narrow_the_interval():
     values = [[float(value)] for value in range(10)]
     assert clustered_mean(values) == (4.5, pytest.approx(clustered_mean([v * 50 for v in values])[1]))
     assert clustered_mean(values[:2]) == (0.5, None)
+
+
+def test_a_detectable_difference_is_found_four_times_in_five():
+    difference = detectable_difference(2, 4)
+    differences = np.random.default_rng(0).normal(difference, 2, (20_000, 4))
+    assert (stats.ttest_1samp(differences, 0, axis=1).pvalue < 0.05).mean() == pytest.approx(0.8, abs=0.01)
+    assert (seeds_needed(2, difference + 0.01), seeds_needed(2, difference - 0.01)) == (4, 5)

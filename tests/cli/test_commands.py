@@ -93,7 +93,7 @@ def test_flags_override_a_recipe_and_a_run_resumes_from_anywhere(
         ("--device cuda:99", "CUDA devices"),
         ("--out {tmp}", "not fgrpo's"),
         ("--holdout 6", "only 6 distinct"),
-        ("--sft-steps 1", "maze"),
+        ("--sft-steps 1 --solution-column worked", "'worked' is not among"),
         ("--overlong-buffer 9", "overlong_buffer"),
         ("--lora-rank 2 --lora-targets nothing", "lora_targets"),
         ("missing.yaml", "Cannot read the recipe"),

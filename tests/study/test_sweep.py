@@ -196,3 +196,34 @@ def test_sampled_temperatures_use_the_runs_prompts_and_verifier(tmp_path, model_
     assert summary["arms"]["one"]["temperatures"]["0.5"]["pass_at_k"] == {"1": 1, "2": 1, "3": 1}
     latest = tmp_path / "out/runs/one/seed-0/heldout/latest"
     assert read_rows(latest / "temperature-0.5/problems.jsonl") == read_rows(latest / "problems.jsonl")
+
+
+def test_the_control_adds_only_the_rates_that_a_method_lacks():
+    arms = {"matched": {"lr_matching_gamma": 1}, "grpo": {"gamma": 0}, "focal": {"gamma": 1}, "other": {}}
+    job = {"model": "m", "data": "maze", "out": "o", "lr": 2e-5, "arms": arms, "learning_rates": [1e-5, 2e-5]}
+    study = read_study(None, job | {"learning_rate_arms": ["matched", "grpo", "focal"]})
+    assert {name: list(curve) for name, curve in study.curves.items()} == {
+        "grpo": ["matched", "grpo"],
+        "focal": ["focal,lr=1e-05", "focal"],
+    }
+    assert study.arms == arms | {"focal,lr=1e-05": {"gamma": 1, "lr": 1e-5}}
+    alone = read_study(None, job | {"only": ["matched"], "learning_rate_arms": ["matched"], "lr": 1e-5})
+    added = TrainSettings.from_values(alone.run("matched,lr=2e-05", 0))
+    assert (added.gamma, added.peak_lr) == (0, 2e-5)
+
+
+def test_the_control_and_other_problems_are_added_to_a_stored_study(swept, tmp_path, capsys):
+    folder, first = swept
+    flags = "--learning-rates 1e-4 1e-3 --only grpo gamma-1 --extra-eval-data small=maze:5"
+    summary = sweep(folder, *flags.split())
+    arms, control = summary["arms"], summary["learning_rate_control"]
+    assert arms["grpo"]["by_seed"] == first["arms"]["grpo"]["by_seed"]
+    assert read_rows(folder / "out/runs/gamma-1,lr=0.0001/seed-3/metrics.jsonl")[0]["lr"] == 1e-4
+    assert (control["k"], control["against"], list(control["differences"])) == (256, "grpo", ["gamma-1"])
+    job = {"data": "maze:5", "limit": 12, "exact": True, "out": tmp_path}
+    alone = fgrpo.evaluate(model=folder / "out/runs/grpo/seed-4", **job)["benchmarks"]["maze:5"]["pass_at_k"]
+    assert arms["grpo"]["extra_eval_data"]["small"]["by_seed"]["pass@8"][1] == pytest.approx(
+        alone["8"], rel=1e-4
+    )
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("gamma-1 minus grpo, at temperature 1", "On small:", "80% power"))

@@ -3,12 +3,13 @@
 A benchmark is a matrix `[problems, k]`, and a suite is a list of them, equally weighted.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betaincinv, gammaln, softmax, stdtrit
+from scipy.special import betaincinv, gammaln, nctdtrinc, softmax, stdtrit
 
 from fgrpo.analysis.passk import pass_curves
 
@@ -118,6 +119,18 @@ def mean_over_seeds(values: Sequence[float]) -> tuple[float, float | None]:
     count = len(values)
     half_width = stdtrit(count - 1, TAILS[1]) * np.std(values, ddof=1) / count**0.5 if count > 1 else None
     return float(np.mean(values)), None if half_width is None else float(half_width)
+
+
+def detectable_difference(deviation: float, seeds: int) -> float:
+    """The difference that a paired t-test finds with 80% power, given its standard deviation over seeds."""
+    return float(nctdtrinc(seeds - 1, 0.2, stdtrit(seeds - 1, TAILS[1])) * deviation / seeds**0.5)
+
+
+def seeds_needed(deviation: float, difference: float) -> int:
+    """The fewest seeds with which `detectable_difference` is at most `difference`."""
+    return next(
+        seeds for seeds in itertools.count(2) if detectable_difference(deviation, seeds) <= difference
+    )
 
 
 def crossover(difference: np.ndarray) -> int | None:

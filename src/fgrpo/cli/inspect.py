@@ -28,7 +28,7 @@ def inspect(
     """Show what is read from a data source, and how.
 
     Args:
-        source: A file, a benchmark, a hub dataset NAME[:CONFIG][@SPLIT], reasoning-gym:TASK or maze:SIZE.
+        source: A file, a benchmark, a hub dataset NAME[:CONFIG][@SPLIT], or a task such as countdown:4.
         json: Print each problem's id, prompt and answer as a line of JSON.
         limit: How many problems to show; by default 3, or with --json all (1,000 if generated).
         verifier: The verifier for all rows, as in `fgrpo train`.

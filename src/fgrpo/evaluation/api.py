@@ -65,7 +65,7 @@ def evaluate(*, callbacks: Any = (), **settings: Any) -> dict[str, Any]:
     ):
         if watching and distributed.world_size > 1:
             raise InputError("An evaluation takes callbacks only in a single process.")
-        evaluator = Evaluator(engines, watching, distributed)
+        evaluator = Evaluator(engines, watching, distributed, options.temperatures)
         if len(models) > 1 or options.temperatures or options.checkpoints or options.temporal_sampling:
             return _run_grid(evaluator, resolved, models, options)
         if options.validation:

@@ -55,6 +55,8 @@ class Evaluator:
     engines: Engines
     callbacks: Callbacks = field(default_factory=Callbacks)
     distributed: Distributed = SINGLE_PROCESS
+    temperatures: Sequence[float] = ()  # those that will follow, which exact scoring computes in one pass
+    _scored: tuple[str, Benchmarks, dict[float, list[dict[str, Any]]]] = ("", {}, {})
 
     def run(self, settings: EvalSettings, problems: Problems | None = None) -> dict[str, Any]:
         """Make or continue an evaluation, and return its summary. `problems` replace its `data`."""
@@ -72,6 +74,16 @@ class Evaluator:
                 for _ in _collect(self, settings, verifier, toolbox, []):
                     pass
         return distributed.broadcast({})
+
+    def exact_rows(self, settings: EvalSettings, benchmarks: Benchmarks) -> list[dict[str, Any]]:
+        from fgrpo.evaluation.exact import exact_rows
+
+        model, scored, rows = self._scored
+        if model != settings.model or scored is not benchmarks or settings.temperature not in rows:
+            temperatures = sorted({settings.temperature, *filter(None, self.temperatures)})
+            rows = exact_rows(settings, benchmarks, self.engines, temperatures)
+            self._scored = settings.model, benchmarks, rows
+        return rows[settings.temperature]
 
 
 @contextmanager
@@ -92,10 +104,8 @@ def _score_exactly(
     config: dict[str, Any],
     benchmarks: Benchmarks,
 ) -> dict[str, Any]:
-    from fgrpo.evaluation.exact import exact_rows
-
     if not resume.stored_config(folder):
-        rows = exact_rows(settings, benchmarks, evaluator.engines)
+        rows = evaluator.exact_rows(settings, benchmarks)
         write_config(folder, store.KIND, config)
         write_rows(folder / store.PROBLEMS, rows)
     return write_summary(store.read_evaluation(folder))

@@ -1,9 +1,13 @@
-"""Exact success probabilities, for problems whose task lists every correct completion."""
+"""Exact success probabilities, for problems whose correct completions can be listed."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import chain, islice
 from typing import Any
+
+import numpy as np
 
 from fgrpo.data.problem import Problem
 from fgrpo.errors import InputError
@@ -13,16 +17,71 @@ from fgrpo.evaluation.settings import EvalSettings
 from fgrpo.evaluation.store import problem_row
 from fgrpo.model.conversation import Prompt
 from fgrpo.model.loading import read_model_files
-from fgrpo.model.logprobs import sequence_logprobs
+from fgrpo.model.logprobs import tempered_sequence_logprobs
 from fgrpo.model.packing import PromptGroup
 from fgrpo.model.policy import Policy
 from fgrpo.model.prompts import PromptRenderer
 from fgrpo.model.settings import PromptSettings
+from fgrpo.model.tokenizations import MAX_TOKENIZATIONS, Tokenizations
 from fgrpo.rollout.settings import DEFAULT_NEW_TOKENS
-from fgrpo.tasks.registry import TASKS
-from fgrpo.tasks.task import Task
+from fgrpo.tasks.solutions import listed_solutions, scores_exactly
+
+log = logging.getLogger(__name__)
 
 Benchmarks = Mapping[str, Sequence[Problem]]
+Rows = list[dict[str, Any]]
+
+
+class ExactScorer:
+    """Sums the probability of every spelling, tokenization and stop token of each problem's solutions."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        problems: Sequence[Problem],
+        render: Callable[[Problem], Prompt],
+        verifier: str | None,
+        max_new_tokens: int,
+        micro_batch_tokens: int | None,
+    ) -> None:
+        self._policy, self._budget = policy, micro_batch_tokens
+        tokenize = Tokenizations(policy.tokenizer, policy.stop_tokens)
+
+        def sequences(texts: Sequence[str]) -> list[list[int]]:
+            # A sequence over the token limit can never be sampled, and may not even fit the model's context.
+            fitting = [tokens for text in texts for tokens in tokenize(text) if len(tokens) < max_new_tokens]
+            return [[*tokens, stop] for tokens in fitting for stop in policy.stop_tokens]
+
+        self._solutions = [[*filter(None, map(sequences, listed_solutions(p, verifier)))] for p in problems]
+        self._batch = [
+            PromptGroup(render(problem).tokens, [*chain.from_iterable(solutions)])
+            for problem, solutions in zip(problems, self._solutions, strict=True)
+        ]
+        if not tokenize.complete:
+            log.warning(
+                "Some solutions can be tokenized in more ways than are scored (at most %d), so the exact "
+                "scores are lower bounds. `fgrpo eval` without --exact samples instead.",
+                MAX_TOKENIZATIONS,
+            )
+
+    def score(self, temperatures: Sequence[float]) -> list[Rows]:
+        """For each temperature and problem, return the `solutions` and their total as `success`."""
+        found = tempered_sequence_logprobs(self._policy, self._batch, self._budget, temperatures)
+        return [self._rows(logprobs.tolist()) for logprobs in found]
+
+    def _rows(self, logprobs: Sequence[float]) -> Rows:
+        remaining, rows = iter(logprobs), []
+        for solutions in self._solutions:
+            scored = [
+                {
+                    "tokens": len(ways[0]),
+                    "logprob": float(np.logaddexp.reduce([*islice(remaining, len(ways))])),
+                }
+                for ways in solutions
+            ]
+            success = min(1.0, math.fsum(math.exp(solution["logprob"]) for solution in scored))
+            rows.append({"solutions": scored, "success": success})
+        return rows
 
 
 def exact_obstacle(settings: EvalSettings, benchmarks: Benchmarks, tokenizer: Any) -> str | None:
@@ -36,63 +95,38 @@ def exact_obstacle(settings: EvalSettings, benchmarks: Benchmarks, tokenizer: An
     ):
         return "it takes no tools, top_k, top_p or stop, and needs a temperature above 0"
     for name, problems in benchmarks.items():
-        tasks = [TASKS.get(settings.verifier or kind or "") for kind in {p.verifier for p in problems}]
-        if not all(task and task.scores_exactly(tokenizer) for task in tasks):
-            return f"the solutions of {name} cannot be listed for this model"
+        if not scores_exactly(problems, settings.verifier, tokenizer):
+            return (
+                f"the correct completions of {name} cannot be listed for this model. If its answer column "
+                "lists them all, pass --verifier exact_match"
+            )
+        if blank := [problem.id for problem in problems if not listed_solutions(problem, settings.verifier)]:
+            return f"problem {blank[0]} of {name} has no answer"
     return None
 
 
-def exact_rows(settings: EvalSettings, benchmarks: Benchmarks, engines: Engines) -> list[dict[str, Any]]:
-    """Return the rows of problems.jsonl, each with the problem's probability of `success`."""
+def exact_rows(
+    settings: EvalSettings, benchmarks: Benchmarks, engines: Engines, temperatures: Sequence[float]
+) -> dict[float, Rows]:
+    """Return the rows of problems.jsonl at each temperature, with each problem's probability of `success`."""
     if settings.text_only:
         raise InputError("Exact scores need the model itself, which a server does not give.")
     files = read_model_files(settings.model, settings.trust_remote_code)
     if obstacle := exact_obstacle(settings, benchmarks, files.tokenizer):
         raise InputError(f"The evaluation cannot be exact: {obstacle}.")
     render = PromptRenderer(files.tokenizer, settings.section(PromptSettings))
-    listed = [(name, problem) for name, problems in benchmarks.items() for problem in problems]
-    batch = [
-        tokenize_solutions(p, TASKS[settings.verifier or p.verifier or ""], render, files.tokenizer)
-        for _, p in listed
-    ]
+    listed = [(name, problem, render(problem)) for name, found in benchmarks.items() for problem in found]
     limit = settings.max_new_tokens or DEFAULT_NEW_TOKENS
-    length = limit + max(len(group.prompt) for group in batch)
+    length = limit + max(len(prompt.tokens) for *_, prompt in listed)
     policy = engines.get(settings.model, length, partial(open_policy, settings, files, length))
     if policy.context_length and length > policy.context_length:
         raise InputError(
             f"A prompt and max_new_tokens exceed the model's context of {policy.context_length}."
         )
-    scores = score_solutions(policy, batch, limit, settings.temperature, settings.micro_batch_tokens)
-    return [
-        problem_row(name, p, render(p).messages) | own for (name, p), own in zip(listed, scores, strict=True)
-    ]
-
-
-def tokenize_solutions(
-    problem: Problem, task: Task, render: Callable[[Problem], Prompt], tokenizer: Any
-) -> PromptGroup:
-    """Return the problem's prompt with each correct completion, which ends in the stop token."""
-    texts = task.solutions(problem)
-    solutions = [
-        [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id] for text in texts
-    ]
-    return PromptGroup(render(problem).tokens, solutions)
-
-
-def score_solutions(
-    policy: Policy,
-    batch: Sequence[PromptGroup],
-    max_new_tokens: int,
-    temperature: float,
-    micro_batch_tokens: int | None,
-) -> list[dict[str, Any]]:
-    """For each problem, return its `solutions` with their log-probabilities, and their sum as `success`."""
-    # A solution over the token limit can never be sampled, and may not even fit the model's context.
-    batch = [PromptGroup(prompt, [s for s in found if len(s) <= max_new_tokens]) for prompt, found in batch]
-    logprobs = iter(sequence_logprobs(policy, batch, micro_batch_tokens, temperature).tolist())
-    results = []
-    for _, solutions in batch:
-        scored = [{"tokens": len(solution), "logprob": next(logprobs)} for solution in solutions]
-        success = min(1.0, math.fsum(math.exp(solution["logprob"]) for solution in scored))
-        results.append({"solutions": scored, "success": success})
-    return results
+    problems = [problem for _, problem, _ in listed]
+    scorer = ExactScorer(policy, problems, render, settings.verifier, limit, settings.micro_batch_tokens)
+    rows = [problem_row(name, problem, prompt.messages) for name, problem, prompt in listed]
+    return {
+        temperature: [row | own for row, own in zip(rows, scores, strict=True)]
+        for temperature, scores in zip(temperatures, scorer.score(temperatures), strict=True)
+    }

@@ -34,7 +34,7 @@ class EvalJob(Settings):
     inherit: bool = True
     """If the model is a run, use its verifier, prompts and tools wherever you set none."""
     exact: bool = False
-    """Compute pass@k from the solutions' probabilities, with no sampling. It needs mazes and their model."""
+    """Compute pass@k from the solutions' probabilities, with no sampling. They must all be listed."""
 
 
 class EvalFlags(EvalJob):

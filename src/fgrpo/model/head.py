@@ -1,5 +1,6 @@
 """Compute the log-probabilities of chosen tokens from hidden states, a chunk of logits at a time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,26 @@ def selective_log_softmax(
         for chunk, m in zip(states.split(size), members, strict=True)
     ]
     return torch.cat(parts, 1).index_select(1, policy.tensor(order.argsort()))
+
+
+def tempered_log_softmax(
+    policy: Policy, states: Tensor, predictors: np.ndarray, targets: np.ndarray, temperatures: Sequence[float]
+) -> Tensor:
+    """Like `selective_log_softmax` without a gradient, but return `[temperatures, targets]`."""
+    used, rows = np.unique(predictors, return_inverse=True)
+    result = states.new_empty((len(temperatures), len(targets)), dtype=torch.float32)
+    size = max(1, MAX_LOGITS_PER_CHUNK // 2 // policy.config.vocab_size)
+    for start in range(0, len(used), size):
+        chunk = states.index_select(0, policy.tensor(used[start : start + size]))
+        logits = (policy.head(chunk) if policy.separate_head else chunk).float()
+        logits -= logits.amax(1, keepdim=True)
+        members = np.flatnonzero(rows // size == start // size)
+        places, own, tokens = map(policy.tensor, (members, rows[members] - start, targets[members]))
+        scaled = torch.empty_like(logits)
+        for number, temperature in enumerate(temperatures):
+            chosen = torch.div(logits, temperature, out=scaled)[own, tokens]
+            result[number, places] = chosen - scaled.exp_().sum(1).log()[own]
+    return result
 
 
 class _SelectiveLogSoftmax(torch.autograd.Function):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fgrpo.errors import explain_out_of_memory
-from fgrpo.model.head import selective_log_softmax
+from fgrpo.model.head import selective_log_softmax, tempered_log_softmax
 from fgrpo.model.kernels import scoring_kernels
 from fgrpo.model.packing import Pack, PromptGroup
 from fgrpo.model.policy import Policy
@@ -41,7 +41,7 @@ def token_logprobs(
     prefix: Prefix | None = None,
 ) -> TokenLogprobs:
     """Compute each completion token's log-probability, and optionally its entropy, in one pass."""
-    targets = np.fromiter(chain.from_iterable(c for _, cs in batch for c in cs), np.int64)
+    targets = _targets(batch)
     with policy.autocast():
         values = selective_log_softmax(policy, *_states(policy, batch, prefix), targets, temperature, entropy)
     return TokenLogprobs(values[0], values[1] if entropy else None)
@@ -121,18 +121,31 @@ def plain_forward(policy: Policy, rows: Sequence[Sequence[int]], logits: bool) -
     return policy.model(**inputs).logits if logits else policy.model.base_model(**inputs).last_hidden_state
 
 
-@torch.no_grad()
-@explain_out_of_memory("scoring", "Lower micro_batch_tokens.")
 def sequence_logprobs(
     policy: Policy, batch: Sequence[PromptGroup], budget: int | None, temperature: float = 1.0
 ) -> np.ndarray:
     """Return the log-probability of each whole completion."""
-    with scoring_kernels(policy):
+    return tempered_sequence_logprobs(policy, batch, budget, [temperature])[0]
+
+
+@torch.no_grad()
+@explain_out_of_memory("scoring", "Lower micro_batch_tokens.")
+def tempered_sequence_logprobs(
+    policy: Policy, batch: Sequence[PromptGroup], budget: int | None, temperatures: Sequence[float]
+) -> np.ndarray:
+    """Return `[temperatures, completions]`. One forward pass serves all the temperatures."""
+    with scoring_kernels(policy), policy.autocast():
         parts = [
-            token_logprobs(policy, part.batch, temperature).logprobs
+            tempered_log_softmax(
+                policy, *_states(policy, part.batch, None), _targets(part.batch), temperatures
+            )
             for part in micro_batches(policy, batch, budget)
         ]
     if not parts:
-        return np.empty(0)
+        return np.empty((len(temperatures), 0))
     lengths = np.array([len(completion) for _, completions in batch for completion in completions])
-    return np.add.reduceat(torch.cat(parts).double().cpu().numpy(), lengths.cumsum() - lengths)
+    return np.add.reduceat(torch.cat(parts, 1).double().cpu().numpy(), lengths.cumsum() - lengths, 1)
+
+
+def _targets(batch: Sequence[PromptGroup]) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(c for _, completions in batch for c in completions), np.int64)

@@ -27,8 +27,8 @@ class PromptRenderer:
         if settings.chat_template:
             # Set on the tokenizer, so that the trained model is saved with the template it learned.
             tokenizer.chat_template = read_template(Path(settings.chat_template))
-        self._chat = bool(tokenizer.chat_template) if settings.chat is None else settings.chat
-        if self._chat and not tokenizer.chat_template:
+        self.uses_chat = bool(tokenizer.chat_template) if settings.chat is None else settings.chat
+        if self.uses_chat and not tokenizer.chat_template:
             raise InputError("chat is on, but the tokenizer has no chat template. Set chat_template.")
         bos = tokenizer.bos_token_id
         self._start = [bos] if tokenizer.encode("")[:1] == [bos] else []
@@ -96,7 +96,7 @@ class PromptRenderer:
             )
         except Exception:  # there is no template, or it refuses tools in a way of its own
             return False
-        return self._chat and text.count(_MARK) >= 2
+        return self.uses_chat and text.count(_MARK) >= 2
 
     def _text(self, messages: Messages, tools: Tools, closed: bool = False) -> str:
         """Render up to the assistant's next turn, or with `closed`, to the end of its last one."""
@@ -107,7 +107,7 @@ class PromptRenderer:
                 raise InputError(f"A message has malformed tool_calls. {describe_error(error)}") from None
             if not self._template_knows_tools:
                 messages, tools = as_ordinary_messages(messages, tools), ()
-        if not self._chat:
+        if not self.uses_chat:
             return as_plain_text(messages)
         prefilled = messages[-1]["role"] == "assistant"
         thinking = {} if self._settings.thinking is None else {"enable_thinking": self._settings.thinking}

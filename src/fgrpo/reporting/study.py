@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from fgrpo.analysis.statistics import mean_over_seeds
+from fgrpo.analysis.statistics import detectable_difference, mean_over_seeds, seeds_needed
 from fgrpo.errors import InputError
 from fgrpo.evaluation.store import SUMMARY
 from fgrpo.objective.settings import describe_method
 from fgrpo.reporting.charts import COLOURS, Chart, Line, Panel, Rule, Style, size_ticks, style
+from fgrpo.reporting.learning_rates import ControlReport
 from fgrpo.reporting.tables import Table
 from fgrpo.storage.folders import check_format
 from fgrpo.study.settings import BASE
@@ -36,6 +37,10 @@ class StudyReport:
     def __init__(self, summary: Mapping[str, Any]) -> None:
         self.summary = summary
         self.arms = {name: arm for name, arm in summary["arms"].items() if name not in summary["choices"]}
+        self.control = ControlReport(summary) if "learning_rate_control" in summary else None
+        curves = summary["learning_rate_control"]["curves"] if self.control else {}
+        # The control's own arms would crowd the other plots.
+        self._plotted = [n for n in self.arms if not any(n.startswith(f"{method},lr=") for method in curves)]
         ks = list(self.arms[BASE]["pass_at_k"])
         self.top = f"pass@{'256' if '256' in ks else ks[-1]}"
         shown = dict.fromkeys(["pass@1", *["pass@8"] * ("8" in ks), self.top])
@@ -92,6 +97,33 @@ class StudyReport:
             )
         return notes
 
+    def power_note(self) -> str:
+        """Say what difference the study could have seen, from the spread of its differences over seeds."""
+        scores = {name: arm["by_seed"][self.top] for name, arm in self.summary["arms"].items()}
+        against, seeds = scores[self.summary["against"]], len(self.summary["seeds"])
+        changes = [
+            np.subtract(scores[n], against) for n in self._plotted if n != BASE and scores[n] != against
+        ]
+        if seeds < 2 or not changes:
+            return ""
+        deviation = 100 * np.var(changes, 1, ddof=1).mean() ** 0.5
+        return (
+            f"A difference in {self.top} varies over seeds with a standard deviation of about "
+            f"{deviation:.1f} points. With 80% power, {seeds} seeds show a difference of "
+            f"{detectable_difference(deviation, seeds):.1f} points, and a difference of 3 points needs "
+            f"{seeds_needed(deviation, 3)} seeds."
+        )
+
+    @cached_property
+    def on_extra_data(self) -> "dict[str, StudyReport]":
+        """The same study on each source of `extra_eval_data`."""
+        reports = {}
+        for name, base in self.arms[BASE].get("extra_eval_data", {}).items():
+            arms = {arm: found["extra_eval_data"][name] for arm, found in self.summary["arms"].items()}
+            sizes = {key: base[key] for key in ("problems", "samples")}
+            reports[name] = StudyReport({**self.summary, **sizes, "arms": arms})
+        return reports
+
     def settings(self) -> Table:
         rows = {"every run": self.summary["settings"]} | {
             name: arm["settings"] for name, arm in self.arms.items() if name != BASE
@@ -140,7 +172,7 @@ class StudyReport:
         panel = Panel(f"{title} ({BASE} pass@1: {first:.1f})", "pass@1 (%)", f"{self.top} (%)")
         panel.rules.append(Rule("y", top, _BASE_STYLE))
         chart = Chart("The frontier", [panel], [(BASE, _BASE_STYLE)])
-        for name in [name for name in self.arms if name != BASE]:
+        for name in [name for name in self._plotted if name != BASE]:
             families.setdefault(self._family(name), []).append(name)
         for number, (family, names) in enumerate(families.items(), 1):
             (x, wide), (y, tall) = (self._points(names, key) for key in ("pass@1", self.top))
@@ -153,9 +185,10 @@ class StudyReport:
         return chart
 
     def temperature_chart(self) -> Chart:
-        styles = {name: style(number) for number, name in enumerate(self.arms)}
+        styles = {name: style(number) for number, name in enumerate(self._plotted)}
         panels = [Panel(key, "temperature", "%") for key in dict.fromkeys(["pass@1", self.top])]
-        for panel, (name, arm) in product(panels, self.arms.items()):
+        for panel, name in product(panels, self._plotted):
+            arm = self.arms[name]
             values = [100 * np.mean(found["by_seed"][panel.title]) for found in arm["temperatures"].values()]
             panel.lines.append(Line([*map(float, arm["temperatures"])], np.array(values), styles[name]))
         return Chart("Temperatures", panels, list(styles.items()))
@@ -193,9 +226,12 @@ class StudyReport:
         blocks: list[str | Table] = ["\n".join(self.notes()), self.scores(), self.differences()]
         if self.at_best:
             blocks += [self.temperature_note(), self.at_best.scores(), self.at_best.differences()]
-        return "\n\n".join(
-            b if isinstance(b, str) else b.as_text() for b in blocks if isinstance(b, str) or b.rows
-        )
+        if self.control:
+            blocks += [self.control.note(), self.control.differences()]
+        for name, other in self.on_extra_data.items():
+            blocks += [f"On {name}: {other.notes()[0]}", other.scores(), other.differences()]
+        texts = [b if isinstance(b, str) else b.as_text() for b in blocks if isinstance(b, str) or b.rows]
+        return "\n\n".join(filter(None, [*texts, self.power_note()]))
 
     def _label(self, name: str) -> str:
         chosen = [alias for alias, choice in self.summary["choices"].items() if choice["arm"] == name]
@@ -218,7 +254,9 @@ class StudyReport:
 
     def _family(self, name: str) -> str:
         return (
-            _parts(name)[0] if sum(_parts(other)[0] == _parts(name)[0] for other in self.arms) > 1 else name
+            _parts(name)[0]
+            if sum(_parts(other)[0] == _parts(name)[0] for other in self._plotted) > 1
+            else name
         )
 
 

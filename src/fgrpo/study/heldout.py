@@ -1,16 +1,19 @@
-"""Evaluate other models, or other temperatures, on a run's held-out problems."""
+"""A run's held-out problems, and further evaluations of its final model."""
 
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 
 from fgrpo.data.manifest import digest
 from fgrpo.data.problem import distinct
 from fgrpo.errors import InputError
 from fgrpo.evaluation.engines import Engines
-from fgrpo.evaluation.evaluate import Evaluator, Problems
+from fgrpo.evaluation.evaluate import Evaluator, Problems, load_evaluated
+from fgrpo.evaluation.exact import exact_obstacle
 from fgrpo.evaluation.settings import EvalSettings
 from fgrpo.evaluation.store import read_evaluation
 from fgrpo.evaluation.summary import is_complete
+from fgrpo.model.loading import read_model_files
 from fgrpo.training.data import completion_limit, load_data
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.settings import TrainSettings
@@ -27,17 +30,29 @@ def held_out_problems(run: RunFolder, settings: TrainSettings) -> Problems:
     return Problems({name: problems}, completion_limit(data.train, settings.max_new_tokens, 0))
 
 
-def evaluate_temperatures(settings: TrainSettings, temperatures: Sequence[float]) -> None:
-    """Evaluate a finished run's model at each temperature, in the way that the run evaluated it."""
+def evaluate_more(settings: TrainSettings, temperatures: Sequence[float], sources: Sequence[str]) -> None:
+    """Evaluate a finished run's model at other temperatures and on other problems, as the run would."""
     run = RunFolder(settings.out)
-    problems = held_out_problems(run, settings)
     (benchmark,) = read_evaluation(run.last_evaluation).benchmarks.values()
     shared = {key: value for key, value in vars(settings).items() if key in EvalSettings.model_fields}
     shared |= {"model": str(run.model), "data": [str(settings.eval_data or settings.data)]}
     shared |= {"samples": settings.eval_samples, "exact": benchmark.exact}
+    held_out = held_out_problems(run, settings)
+    jobs = [
+        (EvalSettings.from_values(shared | {"temperature": t, "out": run.evaluation_at(t)}), held_out)
+        for t in temperatures
+    ]
+    for source in sources:
+        own = {"data": [source], "limit": settings.eval_limit, "out": run.evaluation_of(source)}
+        problems = load_evaluated(job := EvalSettings.from_values(shared | own))
+        tokenizer = read_model_files(job.model, job.trust_remote_code).tokenizer
+        exact = not exact_obstacle(job, problems.benchmarks, tokenizer)
+        jobs.append((job.model_copy(update={"exact": exact}), problems))
     with closing(Engines()) as engines:
-        for temperature in temperatures:
-            own = {"temperature": temperature, "out": run.evaluation_at(temperature)}
-            Evaluator(engines).run(EvalSettings.from_values(shared | own), problems)
-            if not is_complete(out := run.evaluation_at(temperature)):
-                raise InputError(f"Some samples in {out} are missing. The same command requests them again.")
+        evaluator = Evaluator(engines, temperatures=temperatures)
+        for job, problems in jobs:
+            evaluator.run(job, problems)
+            if not is_complete(Path(job.out)):
+                raise InputError(
+                    f"Some samples in {job.out} are missing. The same command requests them again."
+                )

@@ -82,7 +82,7 @@ def recover(trained: str | PathLike[str], **settings: Any) -> dict[str, Any]:
             _check_unchanged(folder, resolved, identity)
         config = {"run": run and str(run.path), "search": options.model_dump() | {"base_model": base}}
         write_config(folder, KIND, config | {"evaluation": resolved.model_dump(), "identity": identity})
-        evaluator = Evaluator(engines)
+        evaluator = Evaluator(engines, temperatures=options.temperatures)
         search = BlendSearch(folder, options, resolved, validation, blender, evaluator)
         trials, best = search.run()
         log.info("Chose weight %g at temperature %g.", best["weight"], best["temperature"])

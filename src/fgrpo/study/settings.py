@@ -14,6 +14,7 @@ from fgrpo.data.settings import ColumnSettings
 from fgrpo.errors import InputError, error_location, suggestion
 from fgrpo.objective.settings import ObjectiveSettings
 from fgrpo.rollout.settings import ToolSettings
+from fgrpo.study.learning_rates import Curves, add_learning_rates
 from fgrpo.tasks.paths import resolve_paths
 from fgrpo.tasks.sources import task_source
 from fgrpo.training.recipe import as_settings, read_recipe
@@ -53,6 +54,10 @@ class SweepSettings(Settings):
     """Run only these arms."""
     temperatures: list[Annotated[float, Field(gt=0)]] = Field(default_factory=list)
     """Evaluate every model at these temperatures too, and report each at its best one for each k."""
+    learning_rates: list[Annotated[float, Field(gt=0)]] = Field(default_factory=list)
+    """Run each arm at these learning rates too, and compare the methods' pass@k at equal pass@1."""
+    extra_eval_data: list[str] = Field(default_factory=list)
+    """Other problems to evaluate every model on, such as a task that is not trained on."""
     workers: int | None = Field(None, ge=1)
     """How many runs train at once. The default is one per GPU, or one per core without a GPU."""
 
@@ -61,6 +66,7 @@ class Design(SweepSettings):
     arms: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     choose: dict[str, Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
+    learning_rate_arms: list[str] = Field(default_factory=list)
     choose_by: int = Field(1, ge=1)
     validation: int = Field(0, ge=0)
     against: str | None = None
@@ -75,6 +81,7 @@ class Study:
     given: dict[str, Any]  # the shared settings as written, since a default may depend on the arm
     arms: dict[str, dict[str, Any]]
     choose: dict[str, list[str]]
+    curves: Curves  # of the learning-rate control
 
     @property
     def folder(self) -> Path:
@@ -129,9 +136,17 @@ def read_study(path: Path | None, overrides: Mapping[str, Any]) -> Study:
                         "early_stopping_patience would stop a run by its score on the reported problems. "
                         "Give arms different `steps` instead, and choose among them with `choose`."
                     )
+        among = [name for name in design.learning_rate_arms or arms if name in arms and design.learning_rates]
+        added, curves = add_learning_rates(arms, values, design.learning_rates, among)
+        if taken := set(added) & set(arms):
+            raise InputError(f"learning_rates adds an arm called {taken.pop()!r}. Rename yours.")
+        arms |= added
         _check_names(design, arms)
     choose = {name: found for name, found in design.choose.items() if name in (design.only or design.choose)}
     wanted = {*(design.only or arms), *(arm for found in choose.values() for arm in found)}
+    if "learning_rates" in overrides:  # otherwise `only` means only the arms that it names
+        wanted |= {arm for name, curve in curves.items() if name in wanted for arm in curve}
+    curves = {name: {arm: lr for arm, lr in curve.items() if arm in wanted} for name, curve in curves.items()}
     return Study(
         path.stem if path else Path(shared.out).name,
         design,
@@ -139,6 +154,7 @@ def read_study(path: Path | None, overrides: Mapping[str, Any]) -> Study:
         values,
         {n: a for n, a in arms.items() if n in wanted},
         choose,
+        {name: curve for name, curve in curves.items() if len(curve) > 1},
     )
 
 
@@ -170,7 +186,7 @@ def _check_names(design: Design, arms: Mapping[str, Any]) -> None:
     every = [*arms, *design.choose]
     for names, valid in [
         ([*design.only, *filter(None, [design.against])], every),
-        *((found, list(arms)) for found in design.choose.values()),
+        *((found, list(arms)) for found in (*design.choose.values(), design.learning_rate_arms)),
     ]:
         if missing := [name for name in names if name not in valid]:
             raise InputError(f"there is no arm {missing[0]!r}.{suggestion(missing[0], valid)}")

@@ -14,6 +14,7 @@ from fgrpo.evaluation.store import PROBLEMS, SUMMARY, Benchmark, read_evaluation
 from fgrpo.storage.files import read_rows, write_text
 from fgrpo.storage.folders import FORMAT_VERSION, library_versions
 from fgrpo.storage.labels import number_name
+from fgrpo.study.learning_rates import summarise_curves
 from fgrpo.study.settings import BASE, Design, Study
 from fgrpo.study.temperatures import best_temperatures, pass_scores
 from fgrpo.training.folder import RunFolder
@@ -39,6 +40,7 @@ def summarise_study(
     arms = {
         BASE: _arm([_scores(base, start, start_rows, reported)])
         | _by_temperature(study, [base], validation, reported)
+        | _on_extra_data(study, [base])
     }
     validation_scores = {}
     for name, changes in study.arms.items():
@@ -48,6 +50,7 @@ def summarise_study(
             "settings": _typed(study, changes),
             **_arm([_scores(*run, start_rows, reported) for run in zip(runs, found, strict=True)]),
             **_by_temperature(study, runs, validation, reported),
+            **_on_extra_data(study, runs),
         }
         if validation:
             validation_scores[name] = fmean(
@@ -77,6 +80,9 @@ def summarise_study(
         "arms": arms,
         "versions": library_versions(),
     }
+    if study.curves:
+        compared = str(choices[against]["arm"]) if against in choices else against
+        summary["learning_rate_control"] = summarise_curves(study.curves, arms, compared)
     write_text(study.folder / SUMMARY, _compact(summary) + "\n")
     return summary
 
@@ -105,6 +111,17 @@ def _by_temperature(
         "best_temperature": {"temperature": {name.removeprefix("pass@"): t for name, t in chosen.items()}}
         | _arm(best),
     }
+
+
+def _on_extra_data(study: Study, runs: Sequence[RunFolder]) -> dict[str, Any]:
+    found = {}
+    for source in study.design.extra_eval_data:
+        seeds = [read_evaluation(run.evaluation_of(source)).benchmarks for run in runs]
+        for name, first in seeds[0].items():
+            scores = [_rounded_all(pass_scores(seed[name], list(seed[name].tallies))) for seed in seeds]
+            sizes = {"problems": len(first.tallies), "samples": None if first.exact else first.largest_k}
+            found[name] = sizes | _arm(scores)
+    return {"extra_eval_data": found} if found else {}
 
 
 def _scores(

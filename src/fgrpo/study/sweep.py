@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fgrpo.data.settings import ReadSettings
 from fgrpo.errors import FgrpoError, InputError, error_location
 from fgrpo.evaluation.store import Benchmark
 from fgrpo.evaluation.summary import is_complete
@@ -18,6 +19,7 @@ from fgrpo.storage.folders import CONFIG, lock_output_dir, read_config, write_co
 from fgrpo.study.settings import BASE, Study, read_study
 from fgrpo.study.summary import KIND, read_held_out, split_problems, summarise_study
 from fgrpo.study.workers import StudyWorkers
+from fgrpo.tasks.sources import load_benchmarks
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.migration import kept_settings
 from fgrpo.training.recipe import read_recipe, resolve_settings
@@ -44,6 +46,7 @@ def sweep(study: str | PathLike[str] | None = None, **settings: Any) -> dict[str
 def run_study(study: Study) -> dict[str, Any]:
     if distributed_from_env().world_size > 1:
         raise InputError("A sweep starts its own processes, one per GPU. Run it without a launcher.")
+    _check_extra_sources(study)
     folder = study.folder
     with lock_output_dir(folder, KIND):
         runs = {f"{arm}, seed {seed}": study.run(arm, seed) for seed in study.seeds for arm in study.arms}
@@ -80,8 +83,16 @@ def run_study(study: Study) -> dict[str, Any]:
                         log.warning("%s failed: %s", name, error)
                     advance(name)
             _raise_first(failures, f"{len(failures)} of {len(runs)} runs failed, and the others are kept. ")
-            _evaluate_temperatures(study, {BASE: study.start()} | runs, workers)
+            _evaluate_more(study, {BASE: study.start()} | runs, workers)
         return summarise_study(study, start, validation, reported)
+
+
+def _check_extra_sources(study: Study) -> None:
+    """Read them now, so that a mistake does not surface after the training."""
+    columns, verifier = study.shared.section(ReadSettings), study.shared.verifier
+    names = [n for s in study.design.extra_eval_data for n in load_benchmarks(s, columns, "test", verifier)]
+    if len(set(names)) < len(names):
+        raise InputError("Two sources in extra_eval_data have the same name. Rename one, as in NAME=SOURCE.")
 
 
 def _worker_gpus(study: Study, threads: int) -> list[str | None]:
@@ -126,15 +137,15 @@ def _rare_trajectories(study: Study, start: Benchmark, workers: StudyWorkers) ->
     return str(out)
 
 
-def _evaluate_temperatures(
-    study: Study, runs: Mapping[str, Mapping[str, Any]], workers: StudyWorkers
-) -> None:
+def _evaluate_more(study: Study, runs: Mapping[str, Mapping[str, Any]], workers: StudyWorkers) -> None:
     jobs = {}
     for name, values in runs.items():
         run = RunFolder(values["out"])
-        if missing := [t for t in study.other_temperatures if not is_complete(run.evaluation_at(t))]:
-            jobs[name] = values, missing
-    with progress("temperatures", 0, len(jobs)) as advance:
+        temperatures = [t for t in study.other_temperatures if not is_complete(run.evaluation_at(t))]
+        sources = [s for s in study.design.extra_eval_data if not is_complete(run.evaluation_of(s))]
+        if temperatures or sources:
+            jobs[name] = values, temperatures, sources
+    with progress("further evaluations", 0, len(jobs)) as advance:
         for name, error in workers.map(_evaluate, jobs):
             _raise_first({name: error})
             advance(name)
@@ -153,10 +164,10 @@ def _train(values: Mapping[str, Any]) -> None:
     train(resume=True, **resolve_settings(None, values, resume=True, inherit=False).__dict__)
 
 
-def _evaluate(job: tuple[Mapping[str, Any], list[float]]) -> None:
-    from fgrpo.study.heldout import evaluate_temperatures
+def _evaluate(job: tuple[Mapping[str, Any], list[float], list[str]]) -> None:
+    from fgrpo.study.heldout import evaluate_more
 
-    evaluate_temperatures(resolve_settings(None, job[0], resume=True, inherit=False), job[1])
+    evaluate_more(resolve_settings(None, job[0], resume=True, inherit=False), *job[1:])
 
 
 def _choose_rare(job: tuple[Path, Mapping[str, Any]]) -> None:

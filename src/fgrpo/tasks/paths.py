@@ -10,11 +10,12 @@ from fgrpo.config import PythonObject
 from fgrpo.runtime.python_objects import name_objects
 from fgrpo.runtime.user_code import is_function_spec
 from fgrpo.tasks.registry import task_model
-from fgrpo.tasks.sources import is_built_in, warn_if_shadowed
+from fgrpo.tasks.sources import is_built_in, means_path, warn_if_shadowed
 
+_SOURCES = ("data", "eval_data", "extra_eval_data")
 # The settings that may hold a path, each with a test of whether a value may be one.
 _MAY_BE_PATH: dict[str, Callable[[str], bool]] = {
-    **dict.fromkeys(["data", "eval_data"], lambda value: not is_built_in(value)),
+    **dict.fromkeys(_SOURCES, lambda value: not is_built_in(value)),
     **dict.fromkeys(["verifier", "advantage", "rewards", "tools", "environment_factory"], is_function_spec),
     **dict.fromkeys(["model", "base_model"], lambda value: task_model(value) is None),
     **dict.fromkeys(["chat_template", "synlogic_path", "rare_trajectories"], bool),
@@ -35,7 +36,9 @@ def resolve_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return {name: resolve(key, item) for name, item in value.items()}
         if isinstance(value, PythonObject):
             return value
-        if key in ("data", "eval_data") and isinstance(value, str) and folder.resolve() != Path.cwd():
+        if key in _SOURCES and isinstance(value, str) and means_path(value, folder):
+            return _absolute(value, folder)
+        if key in _SOURCES and isinstance(value, str) and folder.resolve() != Path.cwd():
             warn_if_shadowed(value, folder)  # loading the source checks the current folder
         if value in _NEVER_RESOLVED:
             return value

@@ -1,13 +1,14 @@
 """Every generated task and built-in verifier, by name. To add a task, add it to `TASKS`."""
 
 from fgrpo.data.layouts import RowVerifiers
+from fgrpo.tasks.countdown import CountdownTask
 from fgrpo.tasks.maze import MazeTask
 from fgrpo.tasks.reasoning_gym import ReasoningGymTask
 from fgrpo.tasks.task import Task
 from fgrpo.verifiers.choice import ChoiceGrader
 from fgrpo.verifiers.code.grader import CodeGrader
-from fgrpo.verifiers.countdown import CountdownGrader
 from fgrpo.verifiers.custom import RewardFunction
+from fgrpo.verifiers.exact_match import EXACT_MATCH, ExactMatchGrader
 from fgrpo.verifiers.ifeval.grader import IFEvalGrader
 from fgrpo.verifiers.math.grader import MathGrader
 from fgrpo.verifiers.settings import VerifierSettings
@@ -15,7 +16,7 @@ from fgrpo.verifiers.synlogic import SynLogicGrader
 from fgrpo.verifiers.verdict import Grader
 from fgrpo.verifiers.verifier import Verifier
 
-TASKS: dict[str, Task] = {task.name: task for task in (MazeTask(), ReasoningGymTask())}
+TASKS: dict[str, Task] = {task.name: task for task in (CountdownTask(), MazeTask(), ReasoningGymTask())}
 
 
 def graders() -> dict[str, type[Grader]]:
@@ -23,7 +24,7 @@ def graders() -> dict[str, type[Grader]]:
         "math": MathGrader,
         "choice": ChoiceGrader,
         "code": CodeGrader,
-        "countdown": CountdownGrader,
+        EXACT_MATCH: ExactMatchGrader,
         "ifeval": IFEvalGrader,
         "synlogic": SynLogicGrader,
     }

@@ -22,6 +22,8 @@ from fgrpo.tasks.task import Task
 log = logging.getLogger(__name__)
 
 _LABEL = re.compile(r"^[\w-]+=")
+# The first release read this name as a path, so it still means one that exists.
+_ONCE_A_PATH = re.compile(r"(?:[\w-]+=)?(countdown)(?:@.+)?")
 
 
 class TaskSource(NamedTuple):
@@ -33,9 +35,14 @@ class TaskSource(NamedTuple):
 def task_source(source: str) -> TaskSource | None:
     """Parse `[NAME=]TASK[:SPEC][@SPLIT]`, or return None if the source is not a generated task."""
     found = NAME_CONFIG_SPLIT.fullmatch(_LABEL.sub("", source))
-    if not found or found["name"] not in TASKS or is_data_file(source):
+    if not found or found["name"] not in TASKS or is_data_file(source) or means_path(source, Path()):
         return None
     return TaskSource(TASKS[found["name"]], found["config"] or "", found["split"])
+
+
+def means_path(source: str, folder: Path) -> bool:
+    """Return whether a task's bare name stands for something in `folder`."""
+    return bool((found := _ONCE_A_PATH.fullmatch(source)) and (folder / found[1]).exists())
 
 
 def is_built_in(source: str) -> bool:
@@ -46,7 +53,7 @@ def is_built_in(source: str) -> bool:
 def warn_if_shadowed(source: str, folder: Path) -> None:
     """Warn if a built-in source has the name of something in `folder`."""
     name = _LABEL.sub("", source).partition("@")[0]
-    if is_built_in(source) and (folder / name).exists():
+    if is_built_in(source) and (folder / name).exists() and not means_path(source, folder):
         log.warning("%r means the built-in source. To read the local path, pass ./%s.", source, name)
 
 

@@ -25,7 +25,7 @@ class Task(ABC):
         return []
 
     def scores_exactly(self, tokenizer: Any) -> bool:
-        """Return whether each solution has exactly one tokenization, which exact pass@k relies on."""
+        """Return whether `solutions` has every text that this tokenizer can write and the grader accepts."""
         return False
 
     def create_model(self, name: str, context_length: int, seed: int) -> tuple[Any, Any]:

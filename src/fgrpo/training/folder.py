@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from fgrpo.data.manifest import MANIFEST
+from fgrpo.data.manifest import MANIFEST, digest
 from fgrpo.model.source import STEP_MARK
 from fgrpo.storage.files import scan_rows, truncate
 from fgrpo.storage.folders import CONFIG, read_config
@@ -49,6 +49,10 @@ class RunFolder:
     def evaluation_at(self, temperature: float) -> Path:
         """It lies inside the last evaluation, so that it goes when that is replaced."""
         return self.last_evaluation / f"temperature-{number_name(temperature)}"
+
+    def evaluation_of(self, source: str) -> Path:
+        """The final model's evaluation on other problems than the held-out ones."""
+        return self.last_evaluation / f"extra-{digest(source)[:8]}"
 
     def best_record(self) -> dict[str, Any] | None:
         """Return the `step`, `k` and `score` of the checkpoint that `keep_best` has kept."""

@@ -21,7 +21,7 @@ class RunSettings(Settings):
     """Run"""
 
     data: str = Field(min_length=1)
-    """The training problems: a file, a hub dataset NAME[:CONFIG][@SPLIT], reasoning-gym:TASK or maze:SIZE."""
+    """The training problems: a file, a hub dataset NAME[:CONFIG][@SPLIT], or a task such as countdown:4."""
     out: str = Field(min_length=1)
     """The output folder."""
     steps: int = Field(100, ge=0)
@@ -81,11 +81,13 @@ class SFTSettings(Settings):
     """Supervised warm-up"""
 
     sft_steps: int = Field(0, ge=0)
-    """Steps of supervised fine-tuning before RL, for a generated task that lists its solutions."""
+    """Steps of supervised fine-tuning before RL, on the training problems' solutions."""
     sft_batch_size: int = Field(32, ge=1)
     """Problems per supervised step."""
     sft_lr: float = Field(1e-3, gt=0)
-    """The supervised learning rate."""
+    """The supervised learning rate. The default suits a new model; a pretrained one needs 1e-5 to 3e-4."""
+    solution_column: str | None = None
+    """The column with the solutions. By default it is detected, and without one the answers are used."""
 
 
 class MonitorSettings(Settings):

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from fgrpo.config import PythonObject
-from fgrpo.data.problem import Problem, ProblemSet, distinct
+from fgrpo.data.problem import ProblemSet, distinct
 from fgrpo.data.sources import source_name
 from fgrpo.errors import InputError
-from fgrpo.evaluation.exact import score_solutions, tokenize_solutions
+from fgrpo.evaluation.exact import ExactScorer
 from fgrpo.evaluation.store import EXACT_UP_TO
 from fgrpo.evaluation.trajectories import RareSet
 from fgrpo.model.capabilities import detect_capabilities
@@ -23,7 +23,6 @@ from fgrpo.model.loading import (
     resolve_device,
     resolve_dtype,
 )
-from fgrpo.model.packing import PromptGroup
 from fgrpo.model.policy import Policy
 from fgrpo.model.prompts import PromptRenderer
 from fgrpo.model.saving import save_policy
@@ -36,13 +35,14 @@ from fgrpo.rollout.tools.toolbox import Toolbox
 from fgrpo.rollout.tools.turns import Turns, with_observation
 from fgrpo.runtime.callbacks import Callbacks
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
-from fgrpo.tasks.registry import TASKS, task_model
-from fgrpo.tasks.task import Task
+from fgrpo.tasks.registry import task_model
+from fgrpo.tasks.solutions import scores_exactly
 from fgrpo.training.advantages import AdvantageEstimator
 from fgrpo.training.best import BestCheckpoint
 from fgrpo.training.checkpoint import Checkpoints
 from fgrpo.training.curriculum import ShuffledEpochs
 from fgrpo.training.data import Data, completion_limit, drop_long_prompts, drop_ungradable, longest_rollout
+from fgrpo.training.demonstrations import Demonstrations
 from fgrpo.training.engine import open_sampler, shares_device
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.heldout import HeldOutEvaluator
@@ -81,10 +81,6 @@ class RunSetup:
         self.folder, self.distributed, self._settings = folder, distributed, settings
         self._sft_done = distributed.broadcast(folder.sft_model.exists())
         self._max_new_tokens = completion_limit(data.train, settings.max_new_tokens, settings.overlong_buffer)
-        first = data.train.problems[0]
-        self._task = TASKS.get(first.verifier or "")
-        if settings.sft_steps and not (self._task and self._task.solutions(first)):
-            raise InputError("sft_steps needs a task that lists its solutions, such as --data maze:11.")
         self._data = data.map(lambda problems: drop_ungradable(problems, verifier))
 
         self._memory: MemoryEstimate | None = None
@@ -112,23 +108,33 @@ class RunSetup:
             # Only a sample of the prompts was measured, and a server refuses what exceeds its limit.
             roomy = 2 * self._longest - self._max_new_tokens
             self._longest = min(roomy, policy.context_length or roomy)
-        no_sharing = detect_capabilities(policy, self._longest, settings.share_prefix)
+        longest, self._demonstrations = self._longest, None
+        if settings.sft_steps and not self._sft_done:
+            self._demonstrations = Demonstrations(
+                self._data.train, settings.solution_column, settings.verifier, policy, render
+            )
+            longest = max(longest, self._demonstrations.longest)
+        no_sharing = detect_capabilities(policy, longest, settings.share_prefix)
         _describe(policy, self._data, no_sharing, distributed)
 
     def sft_trainer(self) -> SFTTrainer | None:
         """Return the supervised warm-up, unless there is none or it has already finished."""
         settings = self._settings
-        if self._sft_done or not (settings.sft_steps and self._task):
+        if not self._demonstrations:
             return None
+        if not self._toolbox:
+            self._demonstrations.check(self._verifier)
+        if settings.sft_lr >= 1e-3 and sum(w.numel() for w in self.policy.trainable().values()) > 5e7:
+            log.warning("sft_lr is %g, which can ruin a pretrained model. Try 2e-5.", settings.sft_lr)
         return SFTTrainer(
             settings.section(SFTSettings),
-            self._data.train.problems,
-            self._solutions(self._task),
+            self._demonstrations,
             self.policy,
             Optimizer(
                 self.policy, settings.sft_lr, settings.weight_decay, settings.max_grad_norm, self.distributed
             ),
             settings.seed,
+            settings.save_every,
             settings.micro_batch_tokens,
             settings.activation_checkpointing,
             self.distributed,
@@ -232,14 +238,14 @@ class RunSetup:
             warn_if_too_large(estimate, settings, device_memory(device))
         return estimate
 
-    def _exact_task(self, held_out: ProblemSet) -> Task | None:
-        task = TASKS.get(self._settings.verifier or held_out.problems[0].verifier or "")
-        return task if task and not self._toolbox and task.scores_exactly(self.policy.tokenizer) else None
+    def _is_exact(self, held_out: ProblemSet) -> bool:
+        verifier, tokenizer = self._settings.verifier, self.policy.tokenizer
+        return not self._toolbox and scores_exactly(held_out.problems_to_check, verifier, tokenizer)
 
     def _check_keep_best(self, k: int) -> None:
         if not self._data.held_out:
             raise InputError("keep_best needs held-out problems. Set holdout or eval_data.")
-        if self._exact_task(self._data.held_out):
+        if self._is_exact(self._data.held_out):
             if k > EXACT_UP_TO:
                 raise InputError(f"keep_best is pass@{k}, but exact scores go up to k = {EXACT_UP_TO}.")
         elif k > self._settings.eval_samples:
@@ -247,13 +253,10 @@ class RunSetup:
 
     def _held_out_evaluator(self, held_out: ProblemSet, collector: RolloutCollector) -> HeldOutEvaluator:
         settings, problems = self._settings, distinct(held_out.problems)
-        score_exactly = None
-        if task := self._exact_task(held_out):
-            batch = list(map(self._solutions(task), problems))
-            sampling = self._max_new_tokens, settings.temperature
-            score_exactly = partial(
-                score_solutions, self.policy, batch, *sampling, settings.micro_batch_tokens
-            )
+        scorer = None
+        if self._is_exact(held_out):
+            limits = self._max_new_tokens, settings.micro_batch_tokens
+            scorer = ExactScorer(self.policy, problems, self._render, settings.verifier, *limits)
         recorded = {
             *PromptSettings.model_fields,
             *ToolSettings.model_fields,
@@ -269,13 +272,10 @@ class RunSetup:
             settings.eval_samples,
             settings.seed,
             settings.data,
-            score_exactly,
+            (lambda: scorer.score([settings.temperature])[0]) if scorer else None,
             {**settings.model_dump(include=recorded), "max_new_tokens": self._max_new_tokens},
             settings.best_k,
         )
-
-    def _solutions(self, task: Task) -> Callable[[Problem], PromptGroup]:
-        return partial(tokenize_solutions, task=task, render=self._render, tokenizer=self.policy.tokenizer)
 
 
 def create_learner(

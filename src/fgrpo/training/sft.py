@@ -1,6 +1,6 @@
-"""Supervised fine-tuning on listed solutions, so that RL starts from a model that sometimes succeeds."""
+"""Supervised fine-tuning on solutions, so that RL starts from a model that sometimes succeeds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from fgrpo.runtime.progress import progress
 from fgrpo.runtime.signals import defer_signals
 from fgrpo.training.checkpoint import Checkpoints, TrainerState
 from fgrpo.training.curriculum import ShuffledEpochs
+from fgrpo.training.demonstrations import Demonstrations
 from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import SFTSettings
 
@@ -25,21 +26,22 @@ from fgrpo.training.settings import SFTSettings
 @dataclass
 class SFTTrainer:
     settings: SFTSettings
-    problems: Sequence[Problem]
-    solutions: Callable[[Problem], PromptGroup]
+    demonstrations: Demonstrations
     policy: Policy
     optimizer: Optimizer
     seed: int
+    save_every: int
     micro_batch_tokens: int | None
     activation_checkpointing: bool
     distributed: Distributed
 
     def run(self, checkpoint_folder: Path) -> None:
-        """Train to the last step. An interruption leaves a checkpoint, from which the next call continues."""
+        """Train to the last step, from the newest checkpoint if there is one."""
         settings, distributed = self.settings, self.distributed
         checkpoints = Checkpoints(checkpoint_folder, self.policy, self.optimizer, distributed, keep=1)
         start = done = restored.step if (restored := checkpoints.restore()) else 0
-        order = ShuffledEpochs(self.problems, (self.seed, SeedPurpose.SFT), start * settings.sft_batch_size)
+        drawn = start * settings.sft_batch_size
+        order = ShuffledEpochs(self.demonstrations.problems, (self.seed, SeedPurpose.SFT), drawn)
         try:
             with progress("warm-up", start, settings.sft_steps, distributed.is_main) as advance:
                 while done < settings.sft_steps:
@@ -47,6 +49,9 @@ class SFTTrainer:
                         loss = self._backward(order.draw(settings.sft_batch_size), done)
                         self.optimizer.apply(settings.sft_lr, loss)
                         done += 1
+                        due = self.save_every and done % self.save_every == 0 and done < settings.sft_steps
+                        if due and distributed.is_main:
+                            checkpoints.save(TrainerState(done, order.state_dict()))
                     advance(f"loss {sum(distributed.all_gather(loss)):.3f}")
         except KeyboardInterrupt:
             if distributed.is_main and self.optimizer.updates == done - start > 0:
@@ -60,7 +65,7 @@ class SFTTrainer:
         rng = np.random.default_rng((self.seed, SeedPurpose.DEMONSTRATIONS, step))
         batch = [
             PromptGroup(prompt, [solutions[int(rng.integers(len(solutions)))]])
-            for prompt, solutions in map(self.solutions, problems)
+            for prompt, solutions in map(self.demonstrations.tokenize, problems)
         ]
         tokens = sum(len(completions[0]) for _, completions in batch)
         shard = batch[self.distributed.rank :: self.distributed.world_size]

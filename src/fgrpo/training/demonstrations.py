@@ -1,0 +1,100 @@
+"""The solutions that the supervised warm-up trains on."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from fgrpo.data.columns import Columns, cell
+from fgrpo.data.problem import Problem, ProblemSet
+from fgrpo.errors import InputError
+from fgrpo.model.packing import PromptGroup
+from fgrpo.model.policy import Policy, end_of_turn
+from fgrpo.model.prompts import PromptRenderer
+from fgrpo.tasks.solutions import listed_solutions
+from fgrpo.verifiers.gold import as_text
+from fgrpo.verifiers.literals import parse_literal
+from fgrpo.verifiers.verifier import Verifier
+
+log = logging.getLogger(__name__)
+
+_USUAL_COLUMNS = ("solution", "solutions", "completion", "response", "canonical_solution", "messages")
+_GRADED = 32  # how many solutions the verifier checks
+
+
+class Demonstrations:
+    def __init__(
+        self,
+        data: ProblemSet,
+        column: str | None,
+        verifier: str | None,
+        policy: Policy,
+        render: PromptRenderer,
+    ) -> None:
+        """Find the solutions' column, and leave out the problems that have no solution that fits."""
+        self._render, self._context = render, policy.context_length
+        turn_end = end_of_turn(render.tokenizer) if render.uses_chat else []
+        self._stop = turn_end[0] if turn_end else render.tokenizer.eos_token_id
+        checked = data.problems_to_check
+        self._verifier = verifier if listed_solutions(checked[0], verifier) else None
+        self._listed = column is None and bool(listed_solutions(checked[0], self._verifier))
+        columns = Columns([problem.row for problem in checked])
+        self._column = None if self._listed else columns.find(_USUAL_COLUMNS, column)
+        lengths = [len(p) + max(map(len, found)) if found else 0 for p, found in map(self.tokenize, checked)]
+        self.longest = max(lengths)
+        self.problems = data.problems
+        if not any(lengths) or (data.generated and not all(lengths)):
+            raise InputError(
+                f"sft_steps needs solutions that fit the model's context, and {data.source} has none "
+                f"{f'in {self._column!r}' if self._column else 'that we can find'}. Set solution_column."
+            )
+        if missing := [problem.id for problem, length in zip(checked, lengths, strict=True) if not length]:
+            log.warning(
+                "The warm-up leaves out %d of %d problems, whose solution is missing or exceeds the model's "
+                "context (first: id %s).",
+                *(len(missing), len(checked), missing[0]),
+            )
+            self.problems = [problem for problem, length in zip(checked, lengths, strict=True) if length]
+
+    def tokenize(self, problem: Problem) -> PromptGroup:
+        """Return the problem's prompt with each of its solutions, which ends in the stop token."""
+        prompt, encode = self._render(problem).tokens, self._render.tokenizer.encode
+        found = [
+            [*encode(t, add_special_tokens=False, verbose=False), self._stop] for t in self._texts(problem)
+        ]
+        return PromptGroup(
+            prompt, [s for s in found if not self._context or len(prompt + s) <= self._context]
+        )
+
+    def check(self, verifier: Verifier) -> None:
+        """Say where the solutions come from, and warn if the verifier rejects most of them."""
+        if self._listed:
+            return
+        origin = f"the column {self._column!r}" if self._column else "the answers"
+        log.info("The warm-up trains on %s.", origin)
+        groups = [[problem.attempt(self._texts(problem)[0])] for problem in self.problems[:_GRADED]]
+        if 2 * (wrong := sum(not verdict.correct for (verdict,) in verifier.grade(groups))) > len(groups):
+            log.warning(
+                "The warm-up trains on %s, but the verifier rejects %d of the first %d. Set solution_column "
+                "to a column with whole, correct completions.",
+                *(origin, wrong, len(groups)),
+            )
+
+    def _texts(self, problem: Problem) -> list[str]:
+        if self._listed:
+            return [spellings[0] for spellings in listed_solutions(problem, self._verifier)]
+        gold = problem.answer if problem.verifier == "choice" else problem.attempt().answer
+        return _completions(cell(problem.row, self._column) if self._column else gold)
+
+
+def _completions(value: object) -> list[str]:
+    """Read a text, a list of texts, or messages that end with the assistant's."""
+    parsed = parse_literal(value)
+    items: Sequence[object] = parsed if isinstance(parsed, list) else [value]
+    if items and isinstance(last := items[-1], Mapping):
+        items = [last.get("content")] if last.get("role") == "assistant" else []
+    elif isinstance(value, str) and not all(isinstance(item, str) for item in items):
+        items = [value]  # such as the interval [0, 1]
+    # A leading space stays, since a model without a chat template continues the prompt directly.
+    texts = [
+        item.rstrip().replace("\r\n", "\n") if isinstance(item, str) else as_text(item) for item in items
+    ]
+    return [text for text in texts if text]
