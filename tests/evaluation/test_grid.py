@@ -151,3 +151,10 @@ def test_refusals(model_folder, sums, tmp_path, changes, message):
     with pytest.raises(fgrpo.InputError, match=message):
         fgrpo.evaluate(model=model_folder, data=sums, out=tmp_path / "out", **changes)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_unfinished_run_is_called_that(run, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/config.yaml").write_bytes((run / "config.yaml").read_bytes())
+    with pytest.raises(fgrpo.InputError, match="has not finished"):
+        fgrpo.evaluate(model=tmp_path / "run", data="maze:7", limit=1, out=tmp_path / "out")

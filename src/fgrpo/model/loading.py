@@ -24,6 +24,7 @@ from fgrpo.model.source import model_source
 from fgrpo.runtime.distributed import distributed_from_env
 from fgrpo.runtime.hub import advice, offline_if_unreachable
 from fgrpo.runtime.user_code import python_object
+from fgrpo.storage.folders import is_of_kind
 
 log = getLogger(__name__)
 
@@ -61,6 +62,8 @@ def read_model_files(source: str, trust_remote_code: bool = False) -> ModelFiles
         return _loaded_files(*given)
     if not Path(source).is_dir() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise InputError(f"There is no model folder {source!r}.")
+    if is_of_kind(Path(source), "run") and not (Path(source) / "model").is_dir():
+        raise InputError(f"The run {source} has not finished. Resume it, or pass one of its checkpoints.")
     if Path(source := model_source(named := source)).name.startswith("checkpoint-") and source != named:
         log.info("Using the newest checkpoint, %s.", source)
     with explain_load_errors(source):

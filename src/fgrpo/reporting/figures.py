@@ -58,7 +58,8 @@ def training(runs: Mapping[str, Run], styles: Mapping[str, Style]) -> Chart:
     for label, run in runs.items():
         for k in _evaluated_ks(run):
             points = [(row["step"], row["pass_at_k"][k]) for row in run.evals if k in row["pass_at_k"]]
-            curves.setdefault(f"Held-out pass@{k}", {})[label] = points
+            if len(run.evals) > 1:  # a single evaluation is in the table already
+                curves.setdefault(f"Held-out pass@{k}", {})[label] = points
         if run.forgetting:
             curves.setdefault("Rare NLL rise", {})[label] = [
                 (row["step"], row["nll_rise"]) for row in run.forgetting

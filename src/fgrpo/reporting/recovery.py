@@ -111,7 +111,10 @@ class RecoveryReport:
         for number, weight in enumerate(sorted({trial["weight"] for trial in trials}, reverse=True), 1):
             own = sorted((t for t in trials if t["weight"] == weight), key=lambda t: t["temperature"])
             x, y = ([100 * trial[key] for trial in own] for key in ("pass_at_1", "pass_at_k"))
-            panel.lines.append(Line(x, y, style(number), [f"{trial['temperature']:g}" for trial in own]))
+            notes = (
+                [f"{trial['temperature']:g}" for trial in own] if number == 1 else []
+            )  # more would overlap
+            panel.lines.append(Line(x, y, style(number), notes))
             chart.legend.append((f"weight {weight:g}", style(number)))
         best, mark = next(filter(self._is_chosen, trials)), Style(COLOURS[-1], "none", "D")
         panel.lines.append(Line([100 * best["pass_at_1"]], [100 * best["pass_at_k"]], mark))
