@@ -3,6 +3,7 @@
     python benchmarks/study_results.py
 
 A table follows a comment in the page: `<!-- STUDY -->` for the scores, or `<!-- STUDY: A minus B; ... -->`.
+`STUDY at best` gives them at the best temperatures.
 """
 
 import re
@@ -14,7 +15,7 @@ from fgrpo.reporting.study import read_summary
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/results.md"
-FRONTIERS = {"frontier": "Mazes with one path", "frontier-loops": "Mazes with loops"}
+MAZES = {"": "Mazes with one path", "-loops": "Mazes with loops"}
 
 
 def study(name):
@@ -23,19 +24,28 @@ def study(name):
 
 def with_tables(text):
     def table(found):
-        pairs = [pair.split(" minus ") for pair in found[3].split("; ")] if found[3] else None
-        made = study(found[2]).differences(pairs) if pairs else study(found[2]).scores()
+        report = study(found["study"]).at_best if found["view"] else study(found["study"])
+        if found["pairs"]:
+            made = report.differences([pair.split(" minus ") for pair in found["pairs"].split("; ")])
+        else:
+            made = report.scores()
         rows = [f"| {' | '.join(row)} |\n" for row in [made.header, *made.rows]]
         return "".join([found[1], rows[0], "|---" * len(made.header) + "|\n", *rows[1:]])
 
-    return re.sub(r"(<!-- ([\w-]+)(?:: (.*?))? -->\n)(?:\|.*\n)*", table, text)
+    mark = r"<!-- (?P<study>[\w-]+)(?P<view> at best)?(?:: (?P<pairs>.*?))? -->"
+    return re.sub(rf"({mark}\n)(?:\|.*\n)*", table, text)
+
+
+def draw_frontiers(reports, file):
+    charts = [report.frontier(title) for report, title in zip(reports, MAZES.values(), strict=True)]
+    legend = [(re.sub("^gamma", "F-GRPO, gamma", label), style) for label, style in charts[0].legend]
+    both = Chart("The frontier", [chart.panels[0] for chart in charts], legend)
+    save_chart(both, ROOT / "docs/images" / file, dpi=130)
 
 
 def draw():
-    charts = [study(name).frontier(title) for name, title in FRONTIERS.items()]
-    legend = [(re.sub("^gamma", "F-GRPO, gamma", label), style) for label, style in charts[0].legend]
-    both = Chart("The frontier", [chart.panels[0] for chart in charts], legend)
-    save_chart(both, ROOT / "docs/images/frontier.png", dpi=130)
+    draw_frontiers([study(f"frontier{kind}") for kind in MAZES], "frontier.png")
+    draw_frontiers([study(f"temperatures{kind}").at_best for kind in MAZES], "temperatures.png")
     save_chart(study("group-size").group_size_chart(), ROOT / "docs/images/group-size.png", dpi=100)
 
 

@@ -23,6 +23,8 @@ def test_the_committed_results_are_those_of_the_study_as_it_stands(path):
         assert TrainSettings.from_values(stored) == TrainSettings.from_values(
             study.given | changes | {"out": "o"}
         )
+    for arm in summary["arms"].values() if path.stem.startswith("temperatures") else ():
+        assert [*map(float, arm["temperatures"])] == study.design.temperatures
     if path.stem != "group-size":
         assert (
             len({count for arm in study.arms for count in summary["arms"][arm]["by_seed"]["rollouts"]}) == 1

@@ -226,7 +226,7 @@ class StudyReport:
         blocks: list[str | Table] = ["\n".join(self.notes()), self.scores(), self.differences()]
         if self.at_best:
             blocks += [self.temperature_note(), self.at_best.scores(), self.at_best.differences()]
-        if self.control:
+        if self.control and self.control.differences().rows:
             blocks += [self.control.note(), self.control.differences()]
         for name, other in self.on_extra_data.items():
             blocks += [f"On {name}: {other.notes()[0]}", other.scores(), other.differences()]
