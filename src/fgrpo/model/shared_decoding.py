@@ -100,7 +100,7 @@ class SharedDecoder:
             return self._attend(layer, query, key, value, scale)
         # Scores stay in float32, as in the fused kernels. Qwen2.5's are too large for bfloat16's precision.
         with torch.autocast(value.device.type, enabled=False):
-            return self._attend(layer, query.float(), *_as_cached(key, value), scale)
+            return self._attend(layer, query.float(), *_as_cached(key, value), scale).to(value.dtype)
 
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         rows, heads = key.shape[:2]
