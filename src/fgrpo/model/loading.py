@@ -20,11 +20,10 @@ from fgrpo.errors import InputError, describe_error, explain_out_of_memory
 from fgrpo.model import multimodal
 from fgrpo.model.policy import Policy, find_stop_tokens
 from fgrpo.model.settings import PolicySettings, RuntimeSettings
-from fgrpo.model.source import model_source
+from fgrpo.model.source import model_source, refuse_unfinished_run
 from fgrpo.runtime.distributed import distributed_from_env
 from fgrpo.runtime.hub import advice, offline_if_unreachable
 from fgrpo.runtime.user_code import python_object
-from fgrpo.storage.folders import is_of_kind
 
 log = getLogger(__name__)
 
@@ -62,8 +61,7 @@ def read_model_files(source: str, trust_remote_code: bool = False) -> ModelFiles
         return _loaded_files(*given)
     if not Path(source).is_dir() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise InputError(f"There is no model folder {source!r}.")
-    if is_of_kind(Path(source), "run") and not (Path(source) / "model").is_dir():
-        raise InputError(f"The run {source} has not finished. Resume it, or pass one of its checkpoints.")
+    refuse_unfinished_run(source)
     if Path(source := model_source(named := source)).name.startswith("checkpoint-") and source != named:
         log.info("Using the newest checkpoint, %s.", source)
     with explain_load_errors(source):

@@ -4,7 +4,8 @@ import hashlib
 from pathlib import Path
 
 from fgrpo.config import PythonObject
-from fgrpo.storage.folders import CONFIG
+from fgrpo.errors import InputError
+from fgrpo.storage.folders import CONFIG, is_of_kind
 
 STEP_MARK = ".step"  # holds the step of a run's `model`, which is out of date while the run is being extended
 _CHUNKS, _CHUNK = 512, 16_384
@@ -16,6 +17,11 @@ def model_source(source: str) -> str:
     if (folder / CONFIG).is_file() and (folder / "model").is_dir():
         return str(folder / "model")
     return source if holds_model(folder) else str(next(reversed(trl_checkpoints(folder).values()), source))
+
+
+def refuse_unfinished_run(source: str) -> None:
+    if is_of_kind(Path(source), "run") and not (Path(source) / "model").is_dir():
+        raise InputError(f"The run {source} has not finished. Resume it, or pass one of its checkpoints.")
 
 
 def holds_model(folder: Path) -> bool:

@@ -19,6 +19,7 @@ from fgrpo.reporting.charts import COLOURS, Chart, Line, Panel, Rule, Style, siz
 from fgrpo.reporting.learning_rates import ControlReport
 from fgrpo.reporting.tables import Table
 from fgrpo.storage.folders import check_format
+from fgrpo.study.learning_rates import largest_shown_k
 from fgrpo.study.settings import BASE
 from fgrpo.study.summary import KIND
 from fgrpo.training.settings import TrainSettings
@@ -42,7 +43,7 @@ class StudyReport:
         # The control's own arms would crowd the other plots.
         self._plotted = [n for n in self.arms if not any(n.startswith(f"{method},lr=") for method in curves)]
         ks = list(self.arms[BASE]["pass_at_k"])
-        self.top = f"pass@{'256' if '256' in ks else ks[-1]}"
+        self.top = f"pass@{largest_shown_k(self.arms[BASE])}"
         shown = dict.fromkeys(["pass@1", *["pass@8"] * ("8" in ks), self.top])
         self.measures = {name: (name, 100, 1) for name in shown} | {
             name: style

@@ -38,7 +38,7 @@ def summarise_curves(curves: Curves, arms: Mapping[str, Any], against: str) -> d
     """`arms` are the summary's. Each method is compared with the one that `against` belongs to."""
     reference = next((name for name, curve in curves.items() if against in curve), next(iter(curves)))
     example = arms[next(iter(curves[reference]))]
-    k = "256" if "256" in example["pass_at_k"] else list(example["pass_at_k"])[-1]
+    k = largest_shown_k(example)
     scores = {"differences": arms}
     if "best_temperature" in example:
         scores["differences_at_best_temperature"] = {n: arm["best_temperature"] for n, arm in arms.items()}
@@ -47,6 +47,11 @@ def summarise_curves(curves: Curves, arms: Mapping[str, Any], against: str) -> d
         runs = {name: curve_scores(curve, found, k) for name, curve in curves.items()}
         summary[key] = {name: _compared(runs[name], runs[reference]) for name in curves if name != reference}
     return summary
+
+
+def largest_shown_k(arm: Mapping[str, Any]) -> str:
+    """Return the k that a study sets against pass@1: 256, or else the largest that was measured."""
+    return "256" if "256" in arm["pass_at_k"] else list(arm["pass_at_k"])[-1]
 
 
 def curve_scores(curve: Collection[str], arms: Mapping[str, Any], k: int | str) -> np.ndarray:

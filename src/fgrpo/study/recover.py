@@ -20,7 +20,7 @@ from fgrpo.evaluation.selection import split_keys
 from fgrpo.evaluation.settings import EvalSettings
 from fgrpo.evaluation.store import EXACT_UP_TO, SUMMARY
 from fgrpo.model.loading import read_model_files
-from fgrpo.model.source import owning_run, weights_fingerprint
+from fgrpo.model.source import owning_run, refuse_unfinished_run, weights_fingerprint
 from fgrpo.runtime.distributed import distributed_from_env
 from fgrpo.runtime.fingerprints import code_fingerprint
 from fgrpo.runtime.signals import handle_sigterm
@@ -110,12 +110,9 @@ def recover(trained: str | PathLike[str], **settings: Any) -> dict[str, Any]:
 
 
 def _run_of(model: str) -> RunFolder | None:
+    refuse_unfinished_run(model)
     folder = owning_run(model)
-    if not (folder and is_of_kind(folder, "run")):
-        return None
-    if folder == Path(model) and not RunFolder(folder).model.exists():
-        raise InputError(f"The run {folder} has not finished. Resume it, or pass one of its checkpoints.")
-    return RunFolder(folder)
+    return RunFolder(folder) if folder and is_of_kind(folder, "run") else None
 
 
 def _base_of(model: str, run: RunFolder | None, trust_remote_code: bool) -> str:
