@@ -35,6 +35,11 @@ def test_a_puzzle_lists_every_solution(spec, signs, count, largest, targets):
         assert max(map(len, problem.raw_answer)) + 2 <= found.longest_completion
 
 
+def test_min_numbers_mixes_the_counts_evenly():
+    counts = [len(p.row["numbers"]) for p in load_problems("countdown:4,min_numbers=2").problems[:600]]
+    assert [counts.count(n) for n in (2, 3, 4)] == pytest.approx([200] * 3, abs=40)
+
+
 def test_the_splits_share_no_numbers_and_no_solution():
     train, test = (load_problems(f"countdown:4@{split}").problems[:1000] for split in ("train", "test"))
     assert len({problem.prompt for problem in test}) == 1000
@@ -59,6 +64,7 @@ def test_only_the_lenient_verifier_accepts_other_spellings():
         ("4,max_numbr=5", "Did you mean 'max_number'"),
         ("4,numbers=3", "twice"),
         ("2,min_target=90", "Widen that range"),
+        ("3,min_numbers=4", "min_numbers is above"),
         ("4@dev", "train or test"),
     ],
 )

@@ -23,6 +23,7 @@ Puzzle = tuple[tuple[int, ...], int]  # the sorted numbers and the target
 
 class Difficulty(Settings):
     numbers: int = Field(4, ge=2, le=5)  # six numbers can have thousands of solutions
+    min_numbers: int | None = Field(None, ge=2)
     max_number: int = Field(9, ge=5, le=99)
     min_target: int = Field(10, ge=0)
     max_target: int = Field(99, ge=0)
@@ -40,6 +41,8 @@ def countdown_problems(spec: str, split: str) -> ProblemSet:
         if len(values) < len(options):
             raise InputError("an option is given twice.")
         difficulty = Difficulty.from_values(values)
+        if (difficulty.min_numbers or 0) > difficulty.numbers:
+            raise InputError(f"min_numbers is above the count of {difficulty.numbers}.")
     if split not in ("train", "test"):
         raise InputError(f"Countdown's split is train or test, not {split!r}.")
     if split == "train":
@@ -53,7 +56,8 @@ def countdown_problems(spec: str, split: str) -> ProblemSet:
     name = f"countdown:{spec or difficulty.numbers}"
     # Every digit and operator may be a token, and so may a leading space. The stop token follows.
     longest = difficulty.numbers * (len(str(difficulty.max_number)) + 1) + 1
-    layout = f"Countdown with {difficulty.numbers} numbers up to {difficulty.max_number}"
+    counts = f"{difficulty.min_numbers} to " if difficulty.min_numbers else ""
+    layout = f"Countdown with {counts}{difficulty.numbers} numbers up to {difficulty.max_number}"
     return ProblemSet(f"{name}@{split}", problems, layout, longest, test_source=f"{name}@test")
 
 
@@ -68,10 +72,11 @@ def _distinct(puzzles: Iterator[Puzzle]) -> Iterator[Puzzle]:
 def _draw(difficulty: Difficulty, split: str, index: int) -> Puzzle:
     """The numbers alone decide the split, so the splits share no set of numbers and no solution."""
     rng = random.Random(f"{split}-{index}")  # only `random()` is the same in every Python version
+    count = difficulty.numbers
+    if difficulty.min_numbers:
+        count -= int(rng.random() * (count - difficulty.min_numbers + 1))
     for _ in range(_MAX_DRAWS):
-        numbers = tuple(
-            sorted(1 + int(rng.random() * difficulty.max_number) for _ in range(difficulty.numbers))
-        )
+        numbers = tuple(sorted(1 + int(rng.random() * difficulty.max_number) for _ in range(count)))
         if (hashlib.sha256(str(numbers).encode()).digest()[0] < 256 * _TEST_SHARE) != (split == "test"):
             continue
         values = np.unique(_values(numbers, difficulty.operators)[1])
