@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,9 +13,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from fgrpo.model.capabilities import detect_capabilities
 from fgrpo.model.conversation import Prompt
 from fgrpo.model.policy import Policy
+from fgrpo.objective.rules import choose_rule
+from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.rollout.collector import Group
 from fgrpo.rollout.rollout import Rollout
 from fgrpo.rollout.sampler import Request
-from fgrpo.training.advantages import AdvantageEstimator, choose_rule
+from fgrpo.training.advantages import AdvantageEstimator
+from fgrpo.verifiers.verdict import Verdict
 
 EOS, BOS = 0, 1
 VOCABULARY = ["<eos>", "<bos>", "<unk>", *"0123456789+=? \nabcusy:"]
@@ -92,6 +97,17 @@ def rollout(finished, tokens):
 
 def scored(groups, settings, max_new_tokens):
     return AdvantageEstimator(settings, choose_rule(settings), max_new_tokens).add_advantages(groups, 1)
+
+
+def recommended_advantages(rewards):
+    """What our own trainer gives `[prompts, group]` rewards of 0 and 1, as a flat list."""
+    made = replace(rollout(True, [EOS]), logprobs=[0.0])
+    groups = [
+        Group(None, None, [made] * len(row), [Verdict(r, r == 1) for r in row]) for row in rewards.tolist()
+    ]
+    return [
+        a for item in scored(groups, ObjectiveSettings(algorithm="recommended"), 1) for a in item.advantages
+    ]
 
 
 def naive_distributions(made, prompt, completion, temperature=1.0):

@@ -20,10 +20,11 @@ for name in [name for name in sys.modules if name.partition(".")[0] not in allow
 sys.meta_path.insert(0, Blocker())
 
 import fgrpo
-from fgrpo.integrations._weights import FocalWeighter
+from fgrpo.integrations._advantages import HostBatch, HostEstimator, host_settings
 
 rewards = torch.tensor([1.0, 0, 0, 0])
-print(FocalWeighter(1, None, "")(rewards, torch.zeros(4, dtype=int)).mean)
+batch = HostBatch(rewards, torch.zeros(4, dtype=int), rewards, rewards, torch.ones(4))
+print(HostEstimator(host_settings(1, advantage="maxrl"), None, "")(batch).metrics["weight"])
 print(round(fgrpo.advantages(rewards[None], 1)[0, 0].item(), 3))
 try:
     import fgrpo.storage.folders

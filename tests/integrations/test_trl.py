@@ -10,11 +10,13 @@ import tiny
 import torch
 import trl
 from datasets import Dataset
+from transformers import HfArgumentParser
 
 import fgrpo
 from fgrpo import FgrpoError, InputError
 from fgrpo.cli.main import main
 from fgrpo.integrations.trl import FGRPOConfig, FGRPOTrainer, VerifierReward
+from fgrpo.objective.settings import RECOMMENDED
 from fgrpo.storage.files import read_rows
 
 PROMPTS = Dataset.from_dict({"prompt": ["1+1=", "2+1=", "3+1=", "4+1="], "answer": ["2", "3", "4", "5"]})
@@ -26,6 +28,10 @@ def right(completion_ids, **_):
 
 def brief(completion_ids, **_):
     return [0.1 / len(ids) + ids[-1] / 100 for ids in completion_ids]
+
+
+def own_rule(rewards, step):
+    return rewards + step
 
 
 def trainer(folder, rewards=right, plain=False, **settings):
@@ -90,6 +96,62 @@ def test_the_hosts_advantages_are_weighted_and_logged(tmp_path, settings):
     assert not ours.model.lm_head.weight.equal(host.model.lm_head.weight)
 
 
+@pytest.mark.parametrize(
+    ("settings", "formula"),
+    [
+        ({"focal_advantage": "maxrl"}, lambda r, mu: (r - mu) / (mu + 1e-6)),
+        ({"focal_advantage": "centered", "focal_gamma": 1}, lambda r, mu: (r - mu) * (1 - mu)),
+        ({"focal_advantage": "w_reinforce"}, lambda r, mu: 1.1 * r - 1),
+        (
+            {"focal_advantage": "pass_at_k", "focal_advantage_kwargs": '{"pass_k": 1}'},
+            lambda r, mu: (r - mu) / ((mu * (1 - mu)).sqrt() + 1e-6),
+        ),
+        ({"focal_advantage": f"{__file__}:own_rule"}, lambda r, mu: r + 1),
+    ],
+)
+def test_a_rule_replaces_trls_advantages(tmp_path, settings, formula):
+    ours = trainer(tmp_path, **settings)
+    used = trained(ours)
+    rewards = torch.tensor(list(ours._logs["rewards"]["right"])).view(4, 4)
+    expected = formula(rewards, rewards.mean(1, keepdim=True)).flatten().tolist()
+    assert list(ours._logs["advantages"]) == pytest.approx(expected, abs=1e-5)
+    assert sorted(used) == pytest.approx(sorted(expected), abs=1e-5)
+
+
+def test_differential_smoothing_gets_each_completions_log_probability(tmp_path):
+    seen = []
+
+    def solved(prompts, completion_ids, **_):
+        seen.extend(zip(prompts, completion_ids, strict=True))
+        return [1.0] * len(prompts)
+
+    ours = trainer(tmp_path, solved, focal_advantage="smoothed")
+    ours.train()
+    model, encode = tiny.model(), tiny.tokenizer().encode
+    expected = [-0.03 * tiny.naive_logprobs(model, encode(prompt), ids).sum().item() for prompt, ids in seen]
+    assert list(ours._logs["advantages"]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_gamma_follows_its_schedule(tmp_path):
+    ours = trainer(tmp_path, focal_gamma_schedule="1:2,3:1", max_steps=3)
+    ours.train()
+    assert [row["focal/gamma"] for row in ours.state.log_history[:3]] == [2, 1.5, 1]
+    assert ours.state.log_history[2]["focal/weight"] == pytest.approx(weights(ours._logs, 1).mean().item())
+
+
+def test_the_recommended_setting_is_our_trainers_and_is_written_out(tmp_path):
+    (config,) = HfArgumentParser(FGRPOConfig).parse_args_into_dataclasses(
+        ["--output_dir", str(tmp_path), "--use_cpu", "--focal_advantage", "recommended"]
+    )
+    assert (config.focal_advantage, config.focal_gamma) == (RECOMMENDED["advantage"], RECOMMENDED["gamma"])
+    assert FGRPOConfig(str(tmp_path), **tiny.TRL).focal_gamma == 0.5
+    ours = trainer(tmp_path, focal_advantage="recommended")
+    ours.train()
+    assert list(ours._logs["advantages"]) == pytest.approx(
+        tiny.recommended_advantages(torch.tensor(list(ours._logs["rewards"]["right"])).view(4, 4)), abs=1e-5
+    )
+
+
 def test_no_verdict_is_left_out_of_the_success_rate(tmp_path):
     def some(completions, **_):
         return [1, None, -1, -1] * 3 + [None] * 4
@@ -127,6 +189,12 @@ def test_other_rewards_need_a_threshold(tmp_path):
         ({}, "Set focal_reward"),
         ({"focal_reward": "rigth"}, "Did you mean 'right'"),
         ({"focal_gamma": -1}, "focal_gamma"),
+        ({"focal_advantage": "maxrl"}, "Set focal_reward"),
+        ({"focal_advantage": "maxlr"}, "Did you mean 'maxrl'"),
+        ({"focal_advantage": own_rule}, "FILE.py:FUNCTION"),
+        ({"focal_advantage": "simko"}, "cannot be simko"),
+        ({"focal_advantage_kwargs": {"passk": 2}}, "Did you mean 'pass_k'"),
+        ({"focal_gamma_schedule": "0:1,5"}, "focal_gamma_schedule"),
     ],
 )
 def test_refusals(tmp_path, settings, message):

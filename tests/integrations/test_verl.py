@@ -74,6 +74,45 @@ def test_other_rewards_need_a_threshold_unless_gamma_is_0():
         verl_advantages(shaped)
 
 
+@pytest.mark.parametrize(
+    ("settings", "formula"),
+    [
+        ({"focal_advantage": "maxrl"}, lambda r, mu: (r - mu) / (mu + 1e-6)),
+        ({"focal_advantage": "w_reinforce", "focal_gamma": 1}, lambda r, mu: (1.1 * r - 1) * (1 - mu)),
+        (
+            {"focal_advantage": "pass_at_k", "focal_advantage_kwargs": {"pass_k": 1}},
+            lambda r, mu: (r - mu) / ((mu * (1 - mu)) ** 0.5 + 1e-6),
+        ),
+    ],
+)
+def test_a_rule_replaces_verls_advantages(settings, formula):
+    values = torch.tensor([formula(reward, RATES[uid]) for reward, uid in zip(REWARDS, UIDS, strict=True)])
+    torch.testing.assert_close(
+        verl_advantages(REWARDS, **settings), values[:, None] * torch.tensor([1, 1, 0])
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"focal_advantage": "smoothed"}, "smoothed: that rule reads logprobs"),
+        ({"focal_advantage": "simko"}, "cannot be simko"),
+        ({"focal_gamma_schedule": "0:1,9:0"}, "cannot follow focal_gamma_schedule"),
+    ],
+)
+def test_what_verl_cannot_express_is_refused(settings, message):
+    with pytest.raises(fgrpo.InputError, match=message):
+        verl_advantages(REWARDS, **settings)
+
+
+def test_the_recommended_setting_is_our_trainers_when_named_and_when_exported(tmp_path, problems):
+    _, config = composed(tmp_path, model="a/b", data=problems, algorithm="recommended", max_prompt_tokens=9)
+    rows = [n for n, uid in enumerate(UIDS) if uid == "a"]
+    ours = tiny.recommended_advantages(torch.tensor([[float(REWARDS[n]) for n in rows]]))
+    for settings in ({"focal_advantage": "recommended"}, config.algorithm):
+        assert verl_advantages(REWARDS, **settings)[rows, 0].tolist() == pytest.approx(ours, abs=1e-5)
+
+
 def test_verls_padding_is_no_third_reward():
     signed = [2 * reward - 1 for reward in REWARDS[:-1]] + [0]
     torch.testing.assert_close(verl_advantages(signed, masked="d"), expected(signed, 0.5, masked="d"))

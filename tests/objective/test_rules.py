@@ -122,3 +122,8 @@ def test_smoothing_learns_from_flat_groups_by_the_samplers_own_probabilities(tra
     assert all(row["advantage"] > 0 for row in read_rows(run.out / "rollouts.jsonl"))
     assert run.metrics[0]["grad_norm"] > 0
     assert run.metrics[0]["lr"] == pytest.approx(5e-3)
+
+
+def test_w_reinforce_has_no_baseline():
+    assert apply("w_reinforce", [1, 0, -1]) == [0.1, -1, -1]
+    assert apply("w_reinforce", [1, 1], positive_advantage_weight=0.5) == [0.5, 0.5]

@@ -23,12 +23,15 @@ def test_the_committed_results_are_those_of_the_study_as_it_stands(path):
         assert TrainSettings.from_values(stored) == TrainSettings.from_values(
             study.given | changes | {"out": "o"}
         )
-    for arm in summary["arms"].values() if path.stem.startswith("temperatures") else ():
+    for arm in summary["arms"].values() if not path.stem.startswith("frontier") and study.design.temperatures else ():
         assert [*map(float, arm["temperatures"])] == study.design.temperatures
     if path.stem != "group-size":
-        assert (
-            len({count for arm in study.arms for count in summary["arms"][arm]["by_seed"]["rollouts"]}) == 1
-        )
+        totals = set()
+        for arm, changes in study.arms.items():
+            own = TrainSettings.from_values(study.given | changes)
+            before = own.dph_problems * own.group_size if own.dph_coef else 0
+            totals |= {before + count for count in summary["arms"][arm]["by_seed"]["rollouts"]}
+        assert len(totals) == 1
 
 
 def test_the_tables_in_the_docs_follow_from_the_committed_results():

@@ -75,6 +75,10 @@ class Evaluator:
                     pass
         return distributed.broadcast({})
 
+    def reuse(self, model: str, benchmarks: Benchmarks, rows: dict[float, list[dict[str, Any]]]) -> None:
+        """Accept exact rows that are already known, by temperature."""
+        self._scored = model, benchmarks, rows
+
     def exact_rows(self, settings: EvalSettings, benchmarks: Benchmarks) -> list[dict[str, Any]]:
         from fgrpo.evaluation.exact import exact_rows
 

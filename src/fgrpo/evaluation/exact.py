@@ -69,6 +69,12 @@ class ExactScorer:
         found = tempered_sequence_logprobs(self._policy, self._batch, self._budget, temperatures)
         return [self._rows(logprobs.tolist()) for logprobs in found]
 
+    def score_keeping(self, temperature: float, others: dict[float, Rows]) -> Rows:
+        """Score at one temperature, and fill `others` with the scores at its keys, from the same pass."""
+        rows, *more = self.score([temperature, *others])
+        others.update(zip(list(others), more, strict=True))
+        return rows
+
     def _rows(self, logprobs: Sequence[float]) -> Rows:
         remaining, rows = iter(logprobs), []
         for solutions in self._solutions:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
-from fgrpo.errors import FgrpoError, InputError, suggestion
+from fgrpo.errors import FgrpoError, InputError
+from fgrpo.integrations._advantages import HostBatch
 from fgrpo.integrations._grading import HostVerifier
-from fgrpo.integrations._weights import FocalWeighter
+from fgrpo.integrations._trl_config import FocalConfig, correctness_column, create_estimator
 
 try:
     import trl
@@ -26,25 +27,12 @@ _TESTED = "1.0 to 1.20"
 
 
 @dataclass
-class FGRPOConfig(trl.GRPOConfig):
-    """`GRPOConfig` with the focal weight's settings."""
-
-    focal_gamma: float = field(
-        default=0.5,
-        metadata={"help": "Advantages are scaled by (1 - success rate)^focal_gamma. 0 is GRPOTrainer."},
-    )
-    focal_reward: str | None = field(
-        default=None,
-        metadata={"help": "The name of the reward function that means correct, if there are several."},
-    )
-    focal_threshold: float | None = field(
-        default=None,
-        metadata={"help": "Its lowest reward for a correct rollout. Not needed for 0/1 or -1/+1 rewards."},
-    )
+class FGRPOConfig(FocalConfig, trl.GRPOConfig):
+    """`GRPOConfig` with the settings of the focal weight and the advantage rule."""
 
     def __post_init__(self) -> None:
-        _weighter(self)  # refuses a bad value before any model loads
-        super().__post_init__()
+        self.resolve_focal_settings()
+        trl.GRPOConfig.__post_init__(self)
 
 
 class FGRPOTrainer(trl.GRPOTrainer):
@@ -61,9 +49,11 @@ class FGRPOTrainer(trl.GRPOTrainer):
             _expect(inspect.isfunction(getattr(trl.GRPOTrainer, hook, None)), f"has no {hook}")
         super().__init__(model, reward_funcs, args, *more, **options)
         _expect("advantages" in getattr(self, "_logs", ()), "logs its advantages elsewhere")
-        focal = FGRPOConfig if args is None else args  # the class holds the defaults
-        self._weighter = _weighter(focal)
-        self._correctness = _column(self.reward_func_names, focal)
+        focal = args or FocalConfig()
+        self._estimator = create_estimator(focal)
+        self._correctness = correctness_column(
+            self.reward_func_names, focal.focal_reward, self._estimator.needs_correctness
+        )
         self._gathered_rewards: Tensor | None = None
         self._gathered_correct: Tensor | None = None  # set if one of our verifiers decides it
         tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
@@ -76,7 +66,7 @@ class FGRPOTrainer(trl.GRPOTrainer):
         rewards = self._gathered_rewards = super()._calculate_rewards(*args, **kwargs)
         function = None if self._correctness is None else self.reward_funcs[self._correctness]
         # A subclass may change the verifier's rewards, so its correctness comes from those rewards.
-        if type(function) is VerifierReward and self._weighter.threshold is None:
+        if type(function) is VerifierReward and self._estimator.threshold is None:
             own = torch.tensor(function._last_correct, dtype=rewards.dtype, device=rewards.device)
             self._gathered_correct = self.accelerator.gather(own)
         return rewards
@@ -93,23 +83,49 @@ class FGRPOTrainer(trl.GRPOTrainer):
             rewards.shape == shape and batch["advantages"].ndim == 1,
             "has changed the shape of its rewards or advantages",
         )
-        if self._correctness is None:
+        if self._correctness is None and not self._estimator.settings.advantage:
             return batch
         mode = "train" if self.model.training else "eval"
         size = self.num_generations if mode == "train" else self.num_generations_eval
-        groups = torch.arange(len(rewards), device=rewards.device) // size
-        weights = self._weighter(rewards[:, self._correctness], groups, self._gathered_correct)
-        if weights is None:
-            return batch
-
-        batch["advantages"] = batch["advantages"] * weights.rollouts.split(count)[accelerator.process_index]
+        totals = (rewards * self.reward_weights.to(rewards.device)).nansum(1)
+        totals = totals.masked_fill(rewards.isnan().all(1), torch.nan)
+        advantages, metrics = self._estimator(
+            HostBatch(
+                accelerator.gather(batch["advantages"]),
+                torch.arange(len(rewards)) // size,
+                totals,
+                totals if self._correctness is None else rewards[:, self._correctness],
+                accelerator.gather(_loss_mask(batch).sum(1)).clamp(min=1),
+                self.state.global_step + 1,
+                self._gathered_correct,
+                accelerator.gather(self._logprobs(batch)) if "logprobs" in self._estimator.inputs else None,
+            )
+        )
+        batch["advantages"] = advantages.split(count)[accelerator.process_index]
         logged = self._logs["advantages"]  # a deque that keeps only the newest
-        for back, weight in enumerate(weights.rollouts.flip(0)[: len(logged)].tolist(), 1):
-            logged[-back] *= weight
-        values = {"success_rate": weights.success_rate, "weight": weights.mean, "gamma": self._weighter.gamma}
-        for name, value in values.items():
+        for back, advantage in enumerate(advantages.flip(0)[: len(logged)].tolist(), 1):
+            logged[-back] = advantage
+        for name, value in metrics.items():
             self._metrics[mode][f"focal/{name}"].append(value)
         return batch
+
+    @torch.no_grad()
+    def _logprobs(self, batch: dict[str, Any]) -> Tensor:
+        """Return each completion's log-probability, which TRL computes only under some settings."""
+        if (logprobs := batch.get("old_per_token_logps")) is None:
+            if "pixel_values" in batch:
+                raise InputError("focal_advantage cannot read log-probabilities of prompts with images.")
+            tokens, mask = (
+                torch.cat([batch[f"prompt_{k}"], batch[f"completion_{k}"]], 1) for k in ("ids", "mask")
+            )
+            logprobs = self._get_per_token_logps_and_entropies(
+                self.model,
+                tokens,
+                mask,
+                batch["completion_ids"].shape[1],
+                self.args.per_device_train_batch_size,
+            )[0]
+        return (logprobs * _loss_mask(batch)).sum(1)
 
 
 class VerifierReward:
@@ -134,7 +150,15 @@ class VerifierReward:
         self.eos_token_ids = eos_token_ids
         self._thinking = thinking
         self._last_correct: list[bool] = []  # for `FGRPOTrainer`, since TRL passes on only the rewards
-        self._verifier = HostVerifier({"verifier": verifier, **settings})
+        self._settings = {"verifier": verifier, **settings}
+        self._verifier = HostVerifier(self._settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`AsyncGRPOTrainer` sends reward functions to another process, which needs workers of its own."""
+        return {key: value for key, value in vars(self).items() if key != "_verifier"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _verifier=HostVerifier(state["_settings"]))
 
     def __call__(
         self,
@@ -174,22 +198,8 @@ class _SaveHistory(TrainerCallback):
             state.save_to_json(str(Path(args.output_dir) / "trainer_state.json"))
 
 
-def _weighter(config: Any) -> FocalWeighter:
-    return FocalWeighter(config.focal_gamma, config.focal_threshold, "FGRPOConfig's focal_threshold")
-
-
-def _column(names: list[str], config: Any) -> int | None:
-    """Return the index of the reward function that decides correctness. With gamma 0 there may be none."""
-    chosen, listed = config.focal_reward, ", ".join(map(repr, names))
-    if chosen is None:
-        if len(names) > 1 and config.focal_gamma:
-            raise InputError(f"Set focal_reward to the reward function that means correct, among {listed}.")
-        return 0 if len(names) == 1 else None
-    chosen = getattr(chosen, "__name__", chosen)
-    if names.count(chosen) != 1:
-        hint = " Give them distinct names." if chosen in names else suggestion(str(chosen), names)
-        raise InputError(f"focal_reward is {chosen!r}, and must name exactly one of {listed}.{hint}")
-    return names.index(chosen)
+def _loss_mask(batch: dict[str, Any]) -> Tensor:
+    return batch["completion_mask"] * batch.get("tool_mask", 1)
 
 
 def _expect(holds: bool, otherwise: str) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from verl.trainer.ppo import core_algos
 
 from fgrpo.errors import InputError
-from fgrpo.integrations._weights import FocalWeighter
+from fgrpo.integrations._advantages import HostBatch, HostEstimator, host_settings
 
 __all__ = ["compute_advantage", "compute_score"]
 
@@ -26,13 +26,11 @@ _starting = threading.Lock()
 def compute_advantage(
     token_level_rewards: Tensor, response_mask: Tensor, index: Any = None, config: Any = None, **_: Any
 ) -> tuple[Tensor, Tensor]:
-    """verl's GRPO advantages, times `(1 - success rate)^focal_gamma` of the rollouts that share an index."""
+    """verl's GRPO advantages or a rule's, times the focal weight of the rollouts that share an index."""
     if index is None:
         raise InputError("The fgrpo estimator needs each rollout's uid, to tell which share a prompt.")
     config = {} if config is None else config
-    weighter = FocalWeighter(
-        config.get("focal_gamma", 0.5), config.get("focal_threshold"), "+algorithm.focal_threshold"
-    )
+    estimator = _estimator(config)
     advantages, _returns = core_algos.compute_grpo_outcome_advantage(
         token_level_rewards,
         response_mask,
@@ -40,12 +38,31 @@ def compute_advantage(
         norm_adv_by_std_in_grpo=config.get("norm_adv_by_std_in_grpo", True),
     )
     groups = torch.from_numpy(np.unique(index, return_inverse=True)[1]).to(advantages.device)
+    lengths = response_mask.sum(-1)
     # verl pads a batch with a masked group of reward 0, which is no verdict.
-    real = torch.isin(groups, groups[response_mask.bool().any(-1)])
-    if weights := weighter(token_level_rewards.sum(-1).where(real, torch.nan), groups):
-        advantages = advantages * weights.rollouts[:, None].to(advantages.dtype)
-        log.info("focal/success_rate:%.4f - focal/weight:%.4f", weights.success_rate, weights.mean)
+    rewards = token_level_rewards.sum(-1).where(torch.isin(groups, groups[lengths > 0]), torch.nan)
+    # Every token in a rollout's mask has the same advantage.
+    own = advantages.gather(1, response_mask.int().argmax(1, keepdim=True))[:, 0]
+    weighted, metrics = estimator(HostBatch(own, groups, rewards, rewards, lengths.clamp(min=1)))
+    if metrics:
+        log.info("focal/success_rate:%.4f - focal/weight:%.4f", metrics["success_rate"], metrics["weight"])
+    advantages = weighted[:, None] * response_mask
     return advantages, advantages
+
+
+def _estimator(config: Any) -> HostEstimator:
+    if config.get("focal_gamma_schedule") is not None:
+        raise InputError("verl does not give an estimator the step, and cannot follow focal_gamma_schedule.")
+    settings = host_settings(
+        config.get("focal_gamma"), None, config.get("focal_advantage"), config.get("focal_advantage_kwargs")
+    )
+    estimator = HostEstimator(settings, config.get("focal_threshold"), "+algorithm.focal_threshold")
+    if missing := sorted({"logprobs", "step"} & set(estimator.inputs)):
+        raise InputError(
+            f"focal_advantage cannot be {settings.advantage}: that rule reads {' and '.join(missing)}, "
+            "which verl does not give an estimator."
+        )
+    return estimator
 
 
 def compute_score(

@@ -21,8 +21,9 @@ def selective_log_softmax(
     targets: np.ndarray,
     temperature: float,
     entropy: bool,
+    top_k: int = 0,
 ) -> Tensor:
-    """Return `[1 or 2, targets]`: each target's log-probability and, if requested, the entropy.
+    """Return `[values, targets]`: the target's log-probability, the `top_k` highest, and any entropy.
 
     `predictors` has the row of `states` that predicts each target. Without a separate head,
     `states` are the logits.
@@ -30,7 +31,13 @@ def selective_log_softmax(
 
     def run(states: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         logits = policy.head(states).float() if policy.separate_head else states.to(torch.float32, copy=True)
-        return _SelectiveLogSoftmax.apply(logits, rows, targets, temperature, entropy)
+        if not top_k:
+            return _SelectiveLogSoftmax.apply(logits, rows, targets, temperature, entropy)
+        wanted = torch.cat([targets[None], logits.topk(min(top_k, logits.shape[1])).indices[rows].T])
+        values = _SelectiveLogSoftmax.apply(
+            logits, rows.repeat(len(wanted)), wanted.flatten(), temperature, entropy
+        ).unflatten(1, wanted.shape)
+        return torch.cat([values[0], values[1:, 0]])
 
     used, rows = np.unique(predictors, return_inverse=True)
     states = states.index_select(0, policy.tensor(used))
@@ -62,7 +69,8 @@ def tempered_log_softmax(
         scaled = torch.empty_like(logits)
         for number, temperature in enumerate(temperatures):
             chosen = torch.div(logits, temperature, out=scaled)[own, tokens]
-            result[number, places] = chosen - scaled.exp_().sum(1).log()[own]
+            # The largest term is 1, so these add nothing, and underflow makes exp several times slower.
+            result[number, places] = chosen - scaled.clamp_(min=-80).exp_().sum(1).log()[own]
     return result
 
 

@@ -23,6 +23,7 @@ class TokenLogprobs:
 
     logprobs: Tensor
     entropy: Tensor | None
+    top_logprobs: Tensor | None = None  # `[top_k, tokens]`, the likeliest first
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,15 @@ def token_logprobs(
     temperature: float = 1.0,
     entropy: bool = False,
     prefix: Prefix | None = None,
+    top_k: int = 0,
 ) -> TokenLogprobs:
     """Compute each completion token's log-probability, and optionally its entropy, in one pass."""
     targets = _targets(batch)
     with policy.autocast():
-        values = selective_log_softmax(policy, *_states(policy, batch, prefix), targets, temperature, entropy)
-    return TokenLogprobs(values[0], values[1] if entropy else None)
+        states, predictors = _states(policy, batch, prefix)
+        values = selective_log_softmax(policy, states, predictors, targets, temperature, entropy, top_k)
+    top_logprobs = values[1 : len(values) - entropy] if top_k else None
+    return TokenLogprobs(values[0], values[-1] if entropy else None, top_logprobs)
 
 
 def micro_batches(policy: Policy, batch: Sequence[PromptGroup], budget: int | None) -> Iterator[MicroBatch]:

@@ -1,11 +1,12 @@
 """Token losses and their aggregation. Tokens are flat: there is no padding to mask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fgrpo.objective.settings import Aggregation, Algorithm, ObjectiveSettings
+from fgrpo.objective.simko import high_entropy_tokens, simko
 
 MAX_LOG_RATIO = 20.0  # keeps exp() finite; far outside any clipping bound
 
@@ -21,7 +22,8 @@ class Tokens:
     reference_logprobs: Tensor | None = None
     entropy: Tensor | None = None
     importance_weights: Tensor | None = None  # correct for a sampler that differs from the old policy
-    rollout_index: Tensor | None = None  # needed for a ratio over whole completions
+    rollout_index: Tensor | None = None  # needed for SimKO, and for a ratio over whole completions
+    top_logprobs: Tensor | None = None  # for SimKO: `[top_k, tokens]`, the likeliest first
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,14 @@ class Loss:
 
 def policy_loss(tokens: Tokens, settings: ObjectiveSettings) -> Loss:
     parts = settings.parts
-    log_ratio = tokens.logprobs - tokens.old_logprobs
+    trained = _with_simko(tokens, settings) if parts.simko else tokens
+    log_ratio = trained.logprobs - tokens.old_logprobs
     if parts.importance_sampling_level == "sequence":
         if tokens.rollout_index is None:
             raise ValueError("A ratio over whole completions needs each token's rollout_index.")
         log_ratio = _rollout_means(log_ratio, tokens.rollout_index, tokens.loss_weights > 0)
     ratio = _bounded(log_ratio).exp()
-    losses, clipped = _SURROGATES[parts.surrogate](tokens, ratio, parts)
+    losses, clipped = _SURROGATES[parts.surrogate](trained, ratio, parts)
     if tokens.importance_weights is not None:
         losses = losses * tokens.importance_weights
     kl = torch.zeros_like(losses)
@@ -47,7 +50,7 @@ def policy_loss(tokens: Tokens, settings: ObjectiveSettings) -> Loss:
         gap = _bounded(tokens.reference_logprobs - tokens.logprobs)
         kl = gap.expm1() - gap  # the k3 estimator, as in GRPO's paper
         losses = losses + settings.kl_coef * kl
-    if tokens.entropy is not None:
+    if tokens.entropy is not None and settings.entropy_coef:
         losses = losses - settings.entropy_coef * tokens.entropy
     return Loss(
         value=(losses * tokens.loss_weights).sum(),
@@ -74,6 +77,15 @@ def loss_weights(lengths: Tensor, aggregation: Aggregation, max_length: int) -> 
     else:
         denominator = max_length * counted.sum()
     return counted / denominator.clamp(min=1)
+
+
+def _with_simko(tokens: Tokens, settings: ObjectiveSettings) -> Tokens:
+    if tokens.entropy is None or tokens.rollout_index is None or tokens.top_logprobs is None:
+        raise ValueError("SimKO needs each token's entropy, rollout_index and top_logprobs.")
+    mask, quantile = tokens.loss_weights > 0, settings.simko_entropy_quantile
+    forks = high_entropy_tokens(tokens.entropy, tokens.rollout_index, mask, quantile)
+    logprobs, advantages = simko(tokens.logprobs, tokens.top_logprobs, tokens.advantages, forks, settings)
+    return replace(tokens, logprobs=logprobs, advantages=advantages)
 
 
 def _clip(tokens: Tokens, ratio: Tensor, parts: Algorithm) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from fgrpo.errors import InputError, describe_error
 from fgrpo.objective.advantage import group_advantages, success_rates
 from fgrpo.objective.settings import STD_EPS, ObjectiveSettings
+from fgrpo.runtime.user_code import load_function
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,31 @@ def _smoothed(batch: Outcomes, settings: ObjectiveSettings) -> Tensor:
     return group_advantages(batch.rewards) + bonus
 
 
+def _w_reinforce(batch: Outcomes, settings: ObjectiveSettings) -> Tensor:
+    return torch.full_like(batch.rewards, -1).masked_fill(batch.correct, settings.positive_advantage_weight)
+
+
 RULES: dict[str, Rule] = {
     "standardized": lambda batch, _: group_advantages(batch.rewards),
     "centered": lambda batch, _: group_advantages(batch.rewards, "centered"),
     "maxrl": _maxrl,
     "pass_at_k": _pass_at_k,
     "smoothed": _smoothed,
+    "w_reinforce": _w_reinforce,
 }
+
+
+def choose_rule(settings: ObjectiveSettings) -> Rule:
+    name = settings.parts.advantage
+    return RULES.get(name) or custom_rule(load_function(settings.advantage or name, "advantage"))
+
+
+def rule_inputs(rule: Rule) -> Collection[str]:
+    """Return the fields of `Outcomes` that a rule reads."""
+    if rule in (RULES["standardized"], RULES["centered"]):
+        return ["rewards"]
+    usual = ["rewards", "correct"]
+    return [*usual, "logprobs", "lengths"] if rule is _smoothed else getattr(rule, "inputs", usual)
 
 
 def custom_rule(function: Callable[..., Tensor]) -> Rule:
@@ -100,4 +119,5 @@ def custom_rule(function: Callable[..., Tensor]) -> Rule:
             )
         return result
 
+    rule.inputs = names  # type: ignore[attr-defined]
     return rule

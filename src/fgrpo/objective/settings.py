@@ -1,7 +1,8 @@
 """The objective's settings. An algorithm is a preset of parts, each of which can be overridden."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -14,7 +15,8 @@ from fgrpo.runtime.user_code import is_user_function, stored_name
 STD_EPS = 1e-6  # verl's value, with which the paper's experiments ran
 
 Advantage = Literal["standardized", "centered"]
-ADVANTAGES = ("standardized", "centered", "maxrl", "pass_at_k", "smoothed")
+ADVANTAGES = ("standardized", "centered", "maxrl", "pass_at_k", "smoothed", "w_reinforce")
+CORRECTNESS_ONLY = ("maxrl", "pass_at_k", "w_reinforce")  # these ignore any other part of a reward
 Surrogate = Literal["clip", "cispo"]
 Aggregation = Literal["token_mean", "sequence_mean", "constant"]
 ImportanceSamplingLevel = Literal["token", "sequence"]
@@ -28,6 +30,7 @@ class Algorithm:
     ratio_max: float = 1.2
     aggregation: Aggregation = "token_mean"
     importance_sampling_level: ImportanceSamplingLevel = "token"
+    simko: bool = False
 
 
 PRESETS = {
@@ -40,12 +43,19 @@ PRESETS = {
     "maxrl": Algorithm(advantage="maxrl"),
     "pass_at_k": Algorithm(advantage="pass_at_k"),
     "differential_smoothing": Algorithm(advantage="smoothed"),
+    "w_reinforce": Algorithm(advantage="w_reinforce"),
+    "simko": Algorithm(simko=True),
+    "recommended": Algorithm(advantage="maxrl"),
 }
+# A run stores all these values, so it keeps its meaning if a later release recommends others.
+RECOMMENDED: dict[str, Any] = {**asdict(PRESETS["recommended"]), "gamma": 2.0}
 _METHOD_NAMES = {
     "dr_grpo": "Dr. GRPO",
     "maxrl": "MaxRL",
     "pass_at_k": "Pass@k Training",
     "differential_smoothing": "Differential Smoothing",
+    "w_reinforce": "W-REINFORCE",
+    "simko": "SimKO",
 }
 _FOCAL = ("grpo", "dapo", "cispo", "gspo")
 
@@ -54,7 +64,17 @@ class ObjectiveSettings(Settings):
     """Objective"""
 
     algorithm: Literal[
-        "grpo", "dapo", "cispo", "gspo", "dr_grpo", "maxrl", "pass_at_k", "differential_smoothing"
+        "grpo",
+        "dapo",
+        "cispo",
+        "gspo",
+        "dr_grpo",
+        "maxrl",
+        "pass_at_k",
+        "differential_smoothing",
+        "w_reinforce",
+        "simko",
+        "recommended",
     ] = "grpo"
     """The preset of advantage, surrogate, ratio bounds and aggregation. grpo is F-GRPO unless gamma is 0."""
     gamma: float | str = 0.5
@@ -62,7 +82,7 @@ class ObjectiveSettings(Settings):
     min_focal_weight: float = Field(0.0, ge=0, le=1)
     """A floor for the focal weight, which keeps shaping rewards alive in groups that are all correct."""
     advantage: str | None = None
-    """Replaces the preset's rule: standardized, centered, maxrl, pass_at_k, smoothed or FILE.py:FUNCTION."""
+    """Another rule: standardized, centered, maxrl, pass_at_k, smoothed, w_reinforce or FILE.py:FUNCTION."""
     surrogate: Surrogate | None = None
     """Replaces the preset's token loss."""
     ratio_min: float | None = Field(None, ge=0, le=1)
@@ -91,10 +111,30 @@ class ObjectiveSettings(Settings):
     """Differential Smoothing: a wrong rollout's advantage loses this times its NLL."""
     smoothing_per_token: bool = False
     """Differential Smoothing: use the NLL per token, which suits long completions, instead of the sum."""
+    positive_advantage_weight: float = Field(0.1, ge=0)
+    """W-REINFORCE: the advantage of a correct rollout. A wrong one gets -1."""
+    simko: bool | None = None
+    """Adds SimKO's changes to the token loss of any preset."""
+    simko_alpha: float = Field(0.01, ge=0, le=1)
+    """SimKO: the share of a rewarded token's gradient that is spread over the likeliest tokens."""
+    simko_top_k: int = Field(3, ge=1)
+    """SimKO: how many of the likeliest tokens receive that share."""
+    simko_lambda: float = Field(1.1, ge=1)
+    """SimKO: the factor on a penalised token's advantage, where that token was the likeliest."""
+    simko_entropy_quantile: float = Field(0.8, ge=0, le=1)
+    """SimKO: only tokens whose entropy is above this quantile of their rollout's are changed."""
+    dph_coef: float = Field(0.0, ge=0)
+    """DPH-RL: weight of the forward KL on the starting model's correct samples. 0 turns it off."""
+    dph_problems: int = Field(512, ge=1)
+    """DPH-RL: how many problems the starting model is sampled on before the first step."""
+    dph_success_rate: float = Field(0.75, gt=0, le=1)
+    """DPH-RL: a problem with at least this success rate is kept by the forward KL, and left out of RL."""
 
     @model_validator(mode="before")
     @classmethod
-    def _default_gamma_0_for_baselines(cls, values: Any) -> Any:
+    def _defaults_of_the_algorithm(cls, values: Any) -> Any:
+        if values.get("algorithm") == "recommended":
+            return {**values, **{key: own for key, own in RECOMMENDED.items() if values.get(key) is None}}
         own_rule = values.get("advantage") not in (None, "standardized", "centered")
         try:
             control = float(values.get("lr_matching_gamma", 0)) != 0  # a recipe's numbers are still text
@@ -126,18 +166,26 @@ class ObjectiveSettings(Settings):
         given = {part.name: getattr(self, part.name) for part in fields(Algorithm)}
         return replace(PRESETS[self.algorithm], **{k: v for k, v in given.items() if v is not None})
 
+    def describe(self, turn_off: str = "pass --gamma 0") -> str:
+        """Name the method and its gamma, because `--algorithm grpo` alone trains F-GRPO."""
+        gamma = self.gamma if isinstance(self.gamma, str) else f"{self.gamma:g}"
+        name = _METHOD_NAMES.get(self.algorithm, self.algorithm.upper())
+        details = f" The advantage rule is {self.advantage}." if self.advantage else ""
+        details += " The loss has SimKO's changes." if self.simko else ""
+        details += " The loss has DPH-RL's forward KL." if self.dph_coef else ""
+        if self.algorithm == "recommended":
+            changed = any(getattr(self, key) != value for key, value in RECOMMENDED.items())
+            return f"{'a variant of ' * changed}the recommended setting, with gamma {gamma}.{details}"
+        if self.gamma == 0:
+            return f"{'' if details else 'plain '}{name}, without the focal weight (gamma 0).{details}"
+        focal = f"F-{name}, which is " if self.algorithm in _FOCAL else ""
+        return f"{focal}{name} with the focal weight at gamma {gamma}.{details} For plain {name}, {turn_off}."
 
-def describe_method(
-    algorithm: str, gamma: float | str, advantage: str | None = None, turn_off: str = "pass --gamma 0"
-) -> str:
-    """Name the method and its gamma, because `--algorithm grpo` alone trains F-GRPO."""
-    name = _METHOD_NAMES.get(algorithm, algorithm.upper())
-    rule = f" The advantage rule is {advantage}." if advantage else ""
-    if gamma == 0:
-        return f"{'' if advantage else 'plain '}{name}, without the focal weight (gamma 0).{rule}"
-    focal = f"F-{name}, which is " if algorithm in _FOCAL else ""
-    value = gamma if isinstance(gamma, str) else f"{gamma:g}"
-    return f"{focal}{name} with the focal weight at gamma {value}.{rule} For plain {name}, {turn_off}."
+
+def overriding(changes: Mapping[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the changes. If they ask for the recommended setting, it replaces an inherited gamma or rule."""
+    asked = changes.get("algorithm") == "recommended" != inherited.get("algorithm")
+    return {**{key: own for key, own in RECOMMENDED.items() if asked and key in inherited}, **changes}
 
 
 def matched_rate(gamma: float) -> float:

@@ -14,7 +14,6 @@ import numpy as np
 from fgrpo.analysis.statistics import detectable_difference, mean_over_seeds, seeds_needed
 from fgrpo.errors import InputError
 from fgrpo.evaluation.store import SUMMARY
-from fgrpo.objective.settings import describe_method
 from fgrpo.reporting.charts import COLOURS, Chart, Line, Panel, Rule, Style, size_ticks, style
 from fgrpo.reporting.learning_rates import ControlReport
 from fgrpo.reporting.tables import Table
@@ -140,7 +139,7 @@ class StudyReport:
         for name, arm in self.arms.items():
             if name != BASE:
                 own = TrainSettings.from_values({**self.summary["settings"], **arm["settings"], "out": name})
-                rows.append([name, describe_method(own.algorithm, own.gamma, own.advantage, "set gamma: 0")])
+                rows.append([name, own.describe("set gamma: 0")])
         return Table(["arm", "method"], rows)
 
     @cached_property

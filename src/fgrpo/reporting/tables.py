@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fgrpo.analysis.statistics import Estimate
-from fgrpo.objective.settings import PRESETS, describe_method
+from fgrpo.objective.settings import PRESETS, ObjectiveSettings
 from fgrpo.reporting.contents import Contents, Section
 from fgrpo.storage.labels import labels
 
@@ -169,8 +169,7 @@ def training(contents: Contents) -> Table | None:
 def methods(contents: Contents) -> list[str]:
     """Return sentences on the method, gamma and best checkpoint of each run that our trainer trained."""
     return [
-        f"{label} was trained with "
-        + describe_method(run.config["algorithm"], run.config["gamma"], run.config["advantage"])
+        f"{label} was trained with " + ObjectiveSettings.model_construct(**run.config).describe()
         for label, run in contents.runs.items()
         if run.metrics and run.config["algorithm"] in PRESETS
     ] + [

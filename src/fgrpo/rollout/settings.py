@@ -18,6 +18,7 @@ class SeedPurpose(IntEnum):
     DATA_ORDER = 3
     SFT = 4
     DEMONSTRATIONS = 5
+    ANCHORS = 6
 
 
 class SamplingSettings(Settings):

@@ -1,6 +1,6 @@
 """A run's held-out problems, and further evaluations of its final model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -9,11 +9,12 @@ from fgrpo.data.problem import distinct
 from fgrpo.errors import InputError
 from fgrpo.evaluation.engines import Engines
 from fgrpo.evaluation.evaluate import Evaluator, Problems, load_evaluated
-from fgrpo.evaluation.exact import exact_obstacle
+from fgrpo.evaluation.exact import Rows, exact_obstacle
 from fgrpo.evaluation.settings import EvalSettings
-from fgrpo.evaluation.store import read_evaluation
+from fgrpo.evaluation.store import PROBLEMS, read_evaluation
 from fgrpo.evaluation.summary import is_complete
 from fgrpo.model.loading import read_model_files
+from fgrpo.storage.files import read_rows
 from fgrpo.training.data import completion_limit, load_data
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.settings import TrainSettings
@@ -30,8 +31,16 @@ def held_out_problems(run: RunFolder, settings: TrainSettings) -> Problems:
     return Problems({name: problems}, completion_limit(data.train, settings.max_new_tokens, 0))
 
 
-def evaluate_more(settings: TrainSettings, temperatures: Sequence[float], sources: Sequence[str]) -> None:
-    """Evaluate a finished run's model at other temperatures and on other problems, as the run would."""
+def evaluate_more(
+    settings: TrainSettings,
+    temperatures: Sequence[float],
+    sources: Sequence[str],
+    known: Mapping[float, Rows],
+) -> None:
+    """Evaluate a finished run's model at other temperatures and on other problems, as the run would.
+
+    `known` has the exact scores of its held-out problems at the temperatures where the run computed them.
+    """
     run = RunFolder(settings.out)
     (benchmark,) = read_evaluation(run.last_evaluation).benchmarks.values()
     shared = {key: value for key, value in vars(settings).items() if key in EvalSettings.model_fields}
@@ -50,6 +59,9 @@ def evaluate_more(settings: TrainSettings, temperatures: Sequence[float], source
         jobs.append((job.model_copy(update={"exact": exact}), problems))
     with closing(Engines()) as engines:
         evaluator = Evaluator(engines, temperatures=temperatures)
+        rows = read_rows(run.last_evaluation / PROBLEMS)
+        whole = {t: [a | b for a, b in zip(rows, own, strict=True)] for t, own in known.items() if own}
+        evaluator.reuse(str(run.model), held_out.benchmarks, whole)
         for job, problems in jobs:
             evaluator.run(job, problems)
             if not is_complete(Path(job.out)):

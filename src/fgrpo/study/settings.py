@@ -12,7 +12,7 @@ from pydantic import Field
 from fgrpo.config import Settings
 from fgrpo.data.settings import ColumnSettings
 from fgrpo.errors import InputError, error_location, suggestion
-from fgrpo.objective.settings import ObjectiveSettings
+from fgrpo.objective.settings import ObjectiveSettings, overriding
 from fgrpo.rollout.settings import ToolSettings
 from fgrpo.study.learning_rates import Curves, add_learning_rates
 from fgrpo.tasks.paths import resolve_paths
@@ -114,7 +114,8 @@ class Study:
 
 def read_study(path: Path | None, overrides: Mapping[str, Any]) -> Study:
     """Every arm is checked now, so that a mistake in the last does not surface hours later."""
-    values = (read_recipe(path) if path else {}) | resolve_paths(overrides, Path.cwd())
+    values = read_recipe(path) if path else {}
+    values |= overriding(resolve_paths(overrides, Path.cwd()), values)
     with error_location(str(path or "The study")):
         unknown = [key for key in values if key not in TrainSettings.model_fields | Design.model_fields]
         if unknown and (hint := suggestion(unknown[0], Design.model_fields, cutoff=0.75)):
@@ -127,6 +128,7 @@ def read_study(path: Path | None, overrides: Mapping[str, Any]) -> Study:
                 "a study needs held-out problems to compare its arms on. Set holdout or eval_data."
             )
         arms = _arms(design, path.parent if path else Path.cwd())
+        arms = {name: overriding(changes, values) for name, changes in arms.items()}
         for name, changes in arms.items():
             with error_location(f"arm {name}"):
                 if fixed := sorted(_SHARED_ONLY & set(changes)):

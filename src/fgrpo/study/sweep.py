@@ -4,13 +4,12 @@ import logging
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fgrpo.data.settings import ReadSettings
 from fgrpo.errors import FgrpoError, InputError, error_location
 from fgrpo.evaluation.store import Benchmark
 from fgrpo.evaluation.summary import is_complete
-from fgrpo.objective.settings import describe_method
 from fgrpo.runtime.cores import available_cores
 from fgrpo.runtime.distributed import distributed_from_env
 from fgrpo.runtime.gpus import visible_gpu
@@ -28,6 +27,12 @@ from fgrpo.training.settings import TrainSettings
 log = logging.getLogger(__name__)
 
 RARE = "rare"
+
+
+class Job(NamedTuple):
+    values: Mapping[str, Any]  # the run's settings
+    temperatures: list[float]
+    sources: list[str]
 
 
 def sweep(study: str | PathLike[str] | None = None, **settings: Any) -> dict[str, Any]:
@@ -60,30 +65,32 @@ def run_study(study: Study) -> dict[str, Any]:
             runs = {name: values | kept for name, values in runs.items()}
         for arm, changes in study.arms.items():
             own = TrainSettings.from_values(study.given | changes)
-            log.info(
-                "Arm %s: %s", arm, describe_method(own.algorithm, own.gamma, own.advantage, "set gamma: 0")
-            )
+            log.info("Arm %s: %s", arm, own.describe("set gamma: 0"))
         write_config(
             folder, KIND, {"study": study.name, "threads": threads, "eval_samples": study.shared.eval_samples}
         )
         with StudyWorkers(gpus, threads) as workers:
             # This also runs if the starting model exists, to check that the problems have not changed.
             log.info("Preparing and evaluating the starting model.")
-            _raise_first(dict(workers.map(_train, {BASE: study.start()})))
+            _raise_first(dict(workers.map(_train_and_evaluate, {BASE: _job(study, study.start())})))
             start = read_held_out(base)
             validation, reported = split_problems(start, study.design)
             if rare := _rare_trajectories(study, start, workers):
                 runs = {name: values | {"rare_trajectories": rare} for name, values in runs.items()}
-            missing = {name: values for name, values in runs.items() if not _finished(name, values)}
+            jobs = {name: _job(study, values) for name, values in runs.items()}
+            missing = {
+                name: job
+                for name, job in jobs.items()
+                if not _finished(name, job.values) or job.temperatures or job.sources
+            }
             failures = {}
             with progress(study.name, len(runs) - len(missing), len(runs)) as advance:
-                for name, error in workers.map(_train, missing):
+                for name, error in workers.map(_train_and_evaluate, missing):
                     if error:
                         failures[name] = error
                         log.warning("%s failed: %s", name, error)
                     advance(name)
             _raise_first(failures, f"{len(failures)} of {len(runs)} runs failed, and the others are kept. ")
-            _evaluate_more(study, {BASE: study.start()} | runs, workers)
         return summarise_study(study, start, validation, reported)
 
 
@@ -137,18 +144,15 @@ def _rare_trajectories(study: Study, start: Benchmark, workers: StudyWorkers) ->
     return str(out)
 
 
-def _evaluate_more(study: Study, runs: Mapping[str, Mapping[str, Any]], workers: StudyWorkers) -> None:
-    jobs = {}
-    for name, values in runs.items():
-        run = RunFolder(values["out"])
-        temperatures = [t for t in study.other_temperatures if not is_complete(run.evaluation_at(t))]
-        sources = [s for s in study.design.extra_eval_data if not is_complete(run.evaluation_of(s))]
-        if temperatures or sources:
-            jobs[name] = values, temperatures, sources
-    with progress("further evaluations", 0, len(jobs)) as advance:
-        for name, error in workers.map(_evaluate, jobs):
-            _raise_first({name: error})
-            advance(name)
+def _job(study: Study, values: Mapping[str, Any]) -> Job:
+    """Return a run's settings, with the further evaluations that it still lacks."""
+    run = RunFolder(values["out"])
+    due = not run.finished(TrainSettings.from_values(values).steps)
+    return Job(
+        values,
+        [t for t in study.other_temperatures if due or not is_complete(run.evaluation_at(t))],
+        [s for s in study.design.extra_eval_data if due or not is_complete(run.evaluation_of(s))],
+    )
 
 
 def _raise_first(failures: Mapping[str, FgrpoError | None], lead: str = "") -> None:
@@ -158,16 +162,16 @@ def _raise_first(failures: Mapping[str, FgrpoError | None], lead: str = "") -> N
             raise kind(f"{lead}{name}: {error}")
 
 
-def _train(values: Mapping[str, Any]) -> None:
-    from fgrpo.training.run import train
-
-    train(resume=True, **resolve_settings(None, values, resume=True, inherit=False).__dict__)
-
-
-def _evaluate(job: tuple[Mapping[str, Any], list[float], list[str]]) -> None:
+def _train_and_evaluate(job: Job) -> None:
     from fgrpo.study.heldout import evaluate_more
+    from fgrpo.training.run import run_training
 
-    evaluate_more(resolve_settings(None, job[0], resume=True, inherit=False), *job[1:])
+    settings = resolve_settings(None, job.values, resume=True, inherit=False)
+    # One exact pass serves every temperature, but evaluations along the way need only their own.
+    exact_scores: dict[float, Any] = {t: [] for t in job.temperatures if not settings.eval_every}
+    run_training(settings, True, exact_scores=exact_scores)
+    if job.temperatures or job.sources:
+        evaluate_more(settings, job.temperatures, job.sources, exact_scores)
 
 
 def _choose_rare(job: tuple[Path, Mapping[str, Any]]) -> None:

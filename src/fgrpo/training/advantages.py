@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from fgrpo.objective.advantage import focal_weight, overlong_penalties, success_rates
-from fgrpo.objective.rules import RULES, Outcomes, Rule, custom_rule
+from fgrpo.objective.rules import Outcomes, Rule
 from fgrpo.objective.settings import ObjectiveSettings
 from fgrpo.rollout.collector import Group
-from fgrpo.runtime.user_code import load_function
 
 
 @dataclass(frozen=True)
@@ -25,11 +24,6 @@ class ScoredGroup:
     @property
     def active(self) -> bool:
         return any(self.advantages)
-
-
-def choose_rule(settings: ObjectiveSettings) -> Rule:
-    name = settings.parts.advantage
-    return RULES.get(name) or custom_rule(load_function(settings.advantage or name, "advantage"))
 
 
 @dataclass(frozen=True)

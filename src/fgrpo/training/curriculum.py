@@ -11,7 +11,9 @@ from fgrpo.rollout.collector import Group
 
 
 class Curriculum(Protocol):
-    problems_drawn: int  # a problem's number in this count seeds its rollouts
+    @property
+    def problems_drawn(self) -> int:
+        """A problem's number in this count seeds its rollouts."""
 
     def draw(self, count: int) -> list[Problem]:
         """Return the next problems."""

@@ -25,6 +25,7 @@ class RunFolder:
         self.rollouts = self.path / "rollouts.jsonl"
         self.forgetting = self.path / "forgetting.jsonl"
         self.logs = (self.metrics, self.evals, self.rollouts, self.forgetting)
+        self.anchors = self.path / "anchors.jsonl"
         self.first_evaluation = self.path / "heldout" / "start"
         self.latest_evaluation = self.path / "heldout" / "latest"
         self.sft_model = self.path / "warmup"

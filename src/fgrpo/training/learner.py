@@ -21,6 +21,7 @@ from fgrpo.objective.settings import ObjectiveSettings
 from fgrpo.rollout.mismatch import check_gap, logprob_gap
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
 from fgrpo.training.advantages import ScoredGroup
+from fgrpo.training.nll import backward_nll
 from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import OptimizerSettings
 
@@ -76,7 +77,10 @@ class Learner:
     @explain_out_of_memory(
         "computing the gradient", "Lower micro_batch_tokens, or set activation_checkpointing."
     )
-    def update(self, batch: Sequence[ScoredGroup], step: int) -> dict[str, float]:
+    def update(
+        self, batch: Sequence[ScoredGroup], step: int, anchors: Sequence[PromptGroup] = ()
+    ) -> dict[str, float]:
+        """Train on the batch. `anchors` are the starting model's samples for DPH-RL's forward KL."""
         # Mini-batches are formed before any rollout is skipped, so that skipping changes no update.
         cuts = np.array_split(np.arange(len(batch)), self.updates_per_step)
         mini_batches = [self._plan([batch[index] for index in cut]) for cut in cuts if len(cut)]
@@ -87,10 +91,15 @@ class Learner:
         sums: Counter[str] = Counter()
         norms: list[float] = []
         mismatch: dict[str, float] = {}
-        for parts in mini_batches:
+        for number, parts in enumerate(mini_batches):
             with training_kernels(self.policy):
                 for prompt, same_prompt in groupby(parts, lambda part: part.split_prompt):
                     sums.update(self._backward_all(list(same_prompt), prompt))
+            if share := anchors[number :: len(mini_batches)]:
+                memory = self.micro_batch_tokens, self.activation_checkpointing
+                sums["loss"] += backward_nll(  # type: ignore[assignment]
+                    self.policy, share, self.distributed, *memory, self.objective.dph_coef, self.temperature
+                )
             if self.correction and not mismatch:  # before the weights change
                 mismatch = self._mismatch(batch, [*chain.from_iterable(mini_batches)], step, self.correction)
             norms.append(self.optimizer.apply(lr, sums["loss"]))
@@ -212,10 +221,11 @@ class Learner:
         return sums
 
     def _backward(self, part: _MicroBatch, prefix: Prefix | None) -> dict[str, float]:
+        objective = self.objective
+        top_k = objective.simko_top_k if objective.parts.simko else 0
+        entropy = bool(objective.entropy_coef or top_k)
         with self.policy.activation_checkpointing(self.activation_checkpointing or part.oversized):
-            new = token_logprobs(
-                self.policy, part.batch, self.temperature, self.objective.entropy_coef > 0, prefix
-            )
+            new = token_logprobs(self.policy, part.batch, self.temperature, entropy, prefix, top_k)
         old = part.old_logprobs = new.logprobs.detach() if part.old_logprobs is None else part.old_logprobs
         importance = None
         if self.correction and self.correction.cap and part.sampler_logprobs is not None:
@@ -229,8 +239,9 @@ class Learner:
             new.entropy,
             importance,
             self._rollout_index(part.batch)
-            if self.objective.parts.importance_sampling_level == "sequence"
+            if top_k or objective.parts.importance_sampling_level == "sequence"
             else None,
+            new.top_logprobs,
         )
         loss = policy_loss(tokens, self.objective)
         loss.value.backward()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fgrpo.rollout.collector import Group, GroupRequest, RolloutCollector
 from fgrpo.rollout.settings import SeedPurpose
 from fgrpo.training.advantages import AdvantageEstimator, ScoredGroup
+from fgrpo.training.anchors import Anchors
 from fgrpo.training.curriculum import Curriculum
 from fgrpo.training.learner import Learner
 from fgrpo.training.monitor import Monitor
@@ -26,6 +27,7 @@ class Trainer:
     monitor: Monitor  # metrics, logs and held-out evaluation
     recovery: Recovery  # checkpoints and interruptions
     max_staleness: int = 0
+    anchors: Anchors | None = None  # DPH-RL
     _rounds: int = 1  # the batches that the last step drew
 
     def step(self, step: int) -> None:
@@ -35,7 +37,8 @@ class Trainer:
         scored = self.estimator.add_advantages(groups, step)
         self.monitor.on_rollouts(scored, step)
         with self.recovery.committing(step):
-            metrics = self.learner.update(self._select(scored, step), step)
+            anchors = self.anchors.batch(step) if self.anchors else ()
+            metrics = self.learner.update(self._select(scored, step), step, anchors)
             self.monitor.on_update(metrics, step)
         with self.monitor.syncing():
             self.collector.sampler.sync(self.learner.policy, step)
@@ -86,6 +89,8 @@ class Trainer:
         """Train from the restored checkpoint, or from the start, to the last step or an early stop."""
         start = self.recovery.step
         self.collector.sampler.sync(self.learner.policy, start)
+        if self.anchors:
+            self.anchors.prepare(self.collector, start)
         with self.recovery.saving_on_error():
             with self.monitor.running(start):
                 last = start if self.monitor.stops_early(start) else self.settings.steps

@@ -7,6 +7,7 @@ split, and read a prompt from one column. Its configs have no `extract_gold` or 
 from collections.abc import Mapping
 from typing import Any
 
+from fgrpo.objective.settings import RECOMMENDED
 from fgrpo.tasks.sources import task_source
 from fgrpo.verifiers.settings import stored_extract_gold
 
@@ -25,4 +26,6 @@ def kept_settings(stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
     kept = {key: stored[key] for key in ("extract_gold", "layout_version") if key not in values}
     if stored.get("eval_data") == f"{values.get('eval_data')}@train" and task_source(stored["eval_data"]):
         kept["eval_data"] = stored["eval_data"]
+    if stored.get("algorithm") == values.get("algorithm") == "recommended":  # which may have changed since
+        kept |= {key: stored[key] for key, own in RECOMMENDED.items() if values.get(key, own) == own}
     return kept

@@ -14,6 +14,7 @@ from fgrpo.config import PythonObject
 from fgrpo.data.text import read_chunks
 from fgrpo.errors import InputError, describe_error, suggestion
 from fgrpo.model.source import weights_fingerprint
+from fgrpo.objective.settings import overriding
 from fgrpo.rollout.settings import EngineSettings, ServerSettings
 from fgrpo.runtime.fingerprints import code_fingerprint
 from fgrpo.runtime.user_code import python_object
@@ -93,8 +94,8 @@ def resolve_settings(
     recipe: str | PathLike[str] | None, overrides: Mapping[str, Any], resume: bool, inherit: bool = True
 ) -> TrainSettings:
     """Combine a resumed run's stored settings (if `inherit`), the recipe and the overrides, in that order."""
-    values = {**(read_recipe(Path(recipe)) if recipe is not None else {}), **overrides}
-    values = resolve_paths(values, Path.cwd())
+    values = read_recipe(Path(recipe)) if recipe is not None else {}
+    values = resolve_paths(values | overriding(overrides, values), Path.cwd())
     folder = RunFolder(values["out"]) if resume and isinstance(values.get("out"), str | PathLike) else None
     stored = read_recipe(folder.config) if folder and folder.config.exists() else {}
     if folder and not stored and not {"model", "data"} & set(values):
@@ -145,7 +146,8 @@ def read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any
         if path.resolve() in extended_by or len(extended_by) == _MAX_DEPTH:
             raise InputError(f"{path} extends itself, or ends a chain of over {_MAX_DEPTH} recipes.")
         inherited = read_recipe(path.parent / str(base), (*extended_by, path.resolve()))
-    return inherited | as_settings({k: v for k, v in values.items() if k not in _RECORDS}, path.parent)
+    own = as_settings({k: v for k, v in values.items() if k not in _RECORDS}, path.parent)
+    return inherited | overriding(own, inherited)
 
 
 def _find_recipe(path: Path) -> Path:

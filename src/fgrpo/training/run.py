@@ -13,14 +13,14 @@ import torch
 
 from fgrpo.data.manifest import digest
 from fgrpo.errors import InputError, explain_out_of_memory
+from fgrpo.evaluation.exact import Rows
 from fgrpo.model.borrowing import borrowed
 from fgrpo.model.loading import resolve_device
 from fgrpo.model.matmul import has_onednn, resolve_matmul_backend
 from fgrpo.model.policy import Policy
 from fgrpo.model.saving import save_merged, save_policy
 from fgrpo.model.source import STEP_MARK
-from fgrpo.objective.rules import Rule
-from fgrpo.objective.settings import describe_method
+from fgrpo.objective.rules import Rule, choose_rule
 from fgrpo.rollout.settings import ToolSettings
 from fgrpo.rollout.tools.toolbox import graded_by, open_toolbox
 from fgrpo.runtime.callbacks import Callbacks
@@ -29,7 +29,6 @@ from fgrpo.runtime.signals import defer_signals, handle_sigterm
 from fgrpo.storage.files import atomic_directory, discard, read_rows, write_rows
 from fgrpo.storage.folders import lock_output_dir, read_config, write_config
 from fgrpo.tasks.registry import create_verifier
-from fgrpo.training.advantages import choose_rule
 from fgrpo.training.data import Data, check_same, load_data
 from fgrpo.training.folder import KIND, RunFolder
 from fgrpo.training.recipe import resolve_settings, run_records
@@ -53,7 +52,6 @@ class Run:
         return str(self.out)
 
 
-@handle_sigterm()
 def train(
     recipe: str | PathLike[str] | None = None, *, resume: bool = False, callbacks: Any = (), **settings: Any
 ) -> Run:
@@ -70,7 +68,14 @@ def train(
     Returns:
         The run's folder (`out`), its model's folder (`model`), and the rows of its `metrics` and `evals`.
     """
-    resolved = resolve_settings(recipe, settings, resume)
+    return run_training(resolve_settings(recipe, settings, resume), resume, callbacks)
+
+
+@handle_sigterm()
+def run_training(
+    resolved: TrainSettings, resume: bool, callbacks: Any = (), exact_scores: dict[float, Rows] | None = None
+) -> Run:
+    """`exact_scores` receives the last evaluation's scores at its keys' temperatures, if it is exact."""
     rule = choose_rule(resolved)
     watching = Callbacks(callbacks, resolved.model_dump())
     check_installed(resolved.log_to)
@@ -85,7 +90,7 @@ def train(
                 f"{folder.path} already holds a run. Continue it with --resume, or choose another out."
             )
         if resolved.steps:
-            log.info("Method: %s", describe_method(resolved.algorithm, resolved.gamma, resolved.advantage))
+            log.info("Method: %s", resolved.describe())
         data = load_data(resolved)
         manifest = _checked_manifest(data, folder, distributed)
         if distributed.broadcast(folder.finished(resolved.steps)):
@@ -115,6 +120,7 @@ def train(
                 distributed,
                 toolbox,
             )
+            setup.exact_scores = exact_scores or {}
             return distributed.broadcast(_train(setup, rule, watching, store_config))
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from fgrpo.config import Settings
 from fgrpo.data.settings import ColumnSettings
 from fgrpo.model.settings import PolicySettings, PromptSettings, RuntimeSettings
-from fgrpo.objective.settings import ObjectiveSettings, matched_rate
+from fgrpo.objective.settings import CORRECTNESS_ONLY, ObjectiveSettings, matched_rate
 from fgrpo.rollout.settings import EngineSettings, SamplingSettings, ServerSettings, ToolSettings
 from fgrpo.verifiers.settings import RewardSettings, VerifierSettings
 
@@ -197,8 +197,10 @@ class TrainSettings(
         if rule == "pass_at_k" and self.pass_k >= self.group_size:
             raise ValueError(f"pass_k must be below group_size, which is {self.group_size}.")
         for key in ("overlong_buffer", "rewards"):
-            if rule in ("maxrl", "pass_at_k") and getattr(self, key):
+            if rule in CORRECTNESS_ONLY and getattr(self, key):
                 raise ValueError(f"{key} would do nothing: {rule} uses only correctness.")
+        if self.dph_coef and self.multi_turn:
+            raise ValueError("dph_coef cannot be used with tools or an environment.")
         if self.early_stopping_patience and not (self.keep_best and self.eval_every):
             raise ValueError(
                 "early_stopping_patience needs keep_best, such as pass@8, and eval_every above 0."

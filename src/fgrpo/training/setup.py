@@ -11,7 +11,7 @@ from fgrpo.config import PythonObject
 from fgrpo.data.problem import ProblemSet, distinct
 from fgrpo.data.sources import source_name
 from fgrpo.errors import InputError
-from fgrpo.evaluation.exact import ExactScorer
+from fgrpo.evaluation.exact import ExactScorer, Rows
 from fgrpo.evaluation.store import EXACT_UP_TO
 from fgrpo.evaluation.trajectories import RareSet
 from fgrpo.model.capabilities import detect_capabilities
@@ -38,9 +38,10 @@ from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
 from fgrpo.tasks.registry import task_model
 from fgrpo.tasks.solutions import scores_exactly
 from fgrpo.training.advantages import AdvantageEstimator
+from fgrpo.training.anchors import Anchors
 from fgrpo.training.best import BestCheckpoint
 from fgrpo.training.checkpoint import Checkpoints
-from fgrpo.training.curriculum import ShuffledEpochs
+from fgrpo.training.curriculum import Curriculum, ShuffledEpochs
 from fgrpo.training.data import Data, completion_limit, drop_long_prompts, drop_ungradable, longest_rollout
 from fgrpo.training.demonstrations import Demonstrations
 from fgrpo.training.engine import open_sampler, shares_device
@@ -83,6 +84,7 @@ class RunSetup:
         self._max_new_tokens = completion_limit(data.train, settings.max_new_tokens, settings.overlong_buffer)
         self._data = data.map(lambda problems: drop_ungradable(problems, verifier))
 
+        self.exact_scores: dict[float, Rows] = {}  # each exact evaluation fills in these temperatures too
         self._memory: MemoryEstimate | None = None
         self._verifier, self._toolbox = verifier, toolbox
         self.borrows_adapter = False  # the caller goes on using its PeftModel
@@ -144,7 +146,12 @@ class RunSetup:
     def trainer(self, rule: Rule, callbacks: Callbacks | None = None) -> Iterator[Trainer]:
         """Yield the RL trainer, restored from the run's newest checkpoint if there is one."""
         settings, folder = self._settings, self.folder
-        curriculum = ShuffledEpochs(self._data.train.problems, (settings.seed, SeedPurpose.DATA_ORDER))
+        run, problems = settings.section(RunSettings), self._data.train.problems
+        curriculum: Curriculum = ShuffledEpochs(problems, (settings.seed, SeedPurpose.DATA_ORDER))
+        anchors = None
+        if settings.dph_coef and settings.steps:
+            limits = settings.dph_problems, settings.dph_success_rate
+            curriculum = anchors = Anchors(curriculum, problems, run, *limits, folder.anchors)
         learner = create_learner(self.policy, settings, self._max_new_tokens, self.distributed)
         checkpoints = Checkpoints(
             folder.checkpoints, self.policy, learner.optimizer, self.distributed, settings.keep_checkpoints
@@ -174,9 +181,16 @@ class RunSetup:
                 optimizer=learner.optimizer,
             )
             collector = replace(collector, verifier=shaped)  # held-out evaluation needs only correctness
-            run = settings.section(RunSettings)
             yield Trainer(
-                run, curriculum, collector, estimator, learner, monitor, recovery, settings.max_staleness
+                run,
+                curriculum,
+                collector,
+                estimator,
+                learner,
+                monitor,
+                recovery,
+                settings.max_staleness,
+                anchors,
             )
 
     def _shaped_verifier(self) -> AbstractContextManager[Verifier | ShapedVerifier]:
@@ -272,7 +286,7 @@ class RunSetup:
             settings.eval_samples,
             settings.seed,
             settings.data,
-            (lambda: scorer.score([settings.temperature])[0]) if scorer else None,
+            partial(scorer.score_keeping, settings.temperature, self.exact_scores) if scorer else None,
             {**settings.model_dump(include=recorded), "max_new_tokens": self._max_new_tokens},
             settings.best_k,
         )

@@ -8,8 +8,6 @@ import numpy as np
 
 from fgrpo.data.problem import Problem
 from fgrpo.errors import explain_out_of_memory
-from fgrpo.model.kernels import training_kernels
-from fgrpo.model.logprobs import micro_batches, token_logprobs
 from fgrpo.model.packing import PromptGroup
 from fgrpo.model.policy import Policy
 from fgrpo.rollout.settings import SeedPurpose
@@ -19,6 +17,7 @@ from fgrpo.runtime.signals import defer_signals
 from fgrpo.training.checkpoint import Checkpoints, TrainerState
 from fgrpo.training.curriculum import ShuffledEpochs
 from fgrpo.training.demonstrations import Demonstrations
+from fgrpo.training.nll import backward_nll
 from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import SFTSettings
 
@@ -67,13 +66,6 @@ class SFTTrainer:
             PromptGroup(prompt, [solutions[int(rng.integers(len(solutions)))]])
             for prompt, solutions in map(self.demonstrations.tokenize, problems)
         ]
-        tokens = sum(len(completions[0]) for _, completions in batch)
-        shard = batch[self.distributed.rank :: self.distributed.world_size]
-        total = 0.0
-        with training_kernels(self.policy):
-            for part in micro_batches(self.policy, shard, self.micro_batch_tokens):
-                with self.policy.activation_checkpointing(self.activation_checkpointing):
-                    loss = -token_logprobs(self.policy, part.batch).logprobs.sum() / tokens
-                loss.backward()
-                total += loss.item()
-        return total
+        return backward_nll(
+            self.policy, batch, self.distributed, self.micro_batch_tokens, self.activation_checkpointing
+        )

@@ -25,7 +25,6 @@ from fgrpo.model.policy import find_context_length
 from fgrpo.model.prompts import PromptRenderer, read_template
 from fgrpo.model.settings import PromptSettings
 from fgrpo.model.source import model_source
-from fgrpo.objective.settings import describe_method
 from fgrpo.runtime.hub import offline_if_unreachable
 from fgrpo.storage.files import write_text
 from fgrpo.storage.folders import lock_output_dir, write_config
@@ -73,7 +72,7 @@ def export_to_verl(
     cluster = _cluster(settings, nnodes, gpus_per_node)
     if (Path(model_source(settings.model)) / "adapter_config.json").exists():
         raise InputError(f"model: {settings.model} is an adapter. Export from a whole model.")
-    log.info("Method: %s", describe_method(settings.algorithm, settings.gamma, settings.advantage))
+    log.info("Method: %s", settings.describe())
     folder = Path(settings.out).expanduser()
     with lock_output_dir(folder, KIND):
         if (folder / "checkpoints").exists():

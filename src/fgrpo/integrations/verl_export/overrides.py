@@ -7,6 +7,7 @@ from fgrpo.data.settings import ColumnSettings
 from fgrpo.errors import InputError
 from fgrpo.model.settings import PromptSettings
 from fgrpo.model.source import model_source
+from fgrpo.objective.settings import ADVANTAGES, CORRECTNESS_ONLY
 from fgrpo.rollout.settings import EngineSettings, ServerSettings
 from fgrpo.runtime.user_code import is_function_spec
 from fgrpo.tasks.registry import task_model
@@ -20,6 +21,7 @@ EXPORTED = {
     *("micro_batch_tokens", "lora_rank", "lora_alpha", "lora_targets", "algorithm", "gamma", "advantage"),
     *("surrogate", "ratio_min", "ratio_max", "aggregation", "kl_coef", "entropy_coef", "overlong_buffer"),
     *("overlong_penalty", "eval_data", "holdout", "eval_every", "eval_samples", "eval_limit", "save_every"),
+    *("pass_k", "positive_advantage_weight", "min_focal_weight", "simko"),
     *("importance_sampling_level", "keep_checkpoints", "log_to", "eval_at_start"),
     *(
         key
@@ -74,9 +76,15 @@ def check_expressible(settings: TrainSettings) -> None:
             "gamma: verl does not give an estimator the step, so it cannot follow a schedule.",
         ),
         (
-            settings.parts.advantage not in ("standardized", "centered"),
-            "advantage: the verl plug-in has only the standardized and the centered rule.",
+            settings.parts.advantage == "smoothed",
+            "advantage: smoothed reads log-probabilities, which verl does not give an estimator.",
         ),
+        (
+            settings.parts.advantage not in ADVANTAGES,
+            "advantage: the export cannot carry your function. Give the script "
+            "+algorithm.focal_advantage=FILE.py:FUNCTION instead.",
+        ),
+        (settings.parts.simko, "simko: verl does not give its loss the likeliest tokens' log-probabilities."),
         (
             (settings.parts.surrogate, settings.parts.importance_sampling_level) not in _LOSS_MODES,
             "importance_sampling_level: verl has a sequence-level ratio only with the clip surrogate.",
@@ -173,8 +181,14 @@ def _algorithm(settings: TrainSettings) -> dict[str, Any]:
     if settings.overlong_buffer and not custom_verifier(settings):
         # A wrong rollout's reward is at most 0. A correct one's is higher, unless it gets a penalty of 1.
         threshold = (1 - settings.overlong_penalty or 1 / settings.overlong_buffer) / 2
+    rule = settings.parts.advantage
+    kwargs = settings.model_dump(
+        include={"pass_k", "positive_advantage_weight", "min_focal_weight"}, exclude_defaults=True
+    )
     return {
         "adv_estimator": "fgrpo",
+        "+focal_advantage": rule if rule in CORRECTNESS_ONLY else None,
+        **{f"+focal_advantage_kwargs.{key}": value for key, value in kwargs.items()},
         "+focal_gamma": settings.gamma,
         "+focal_threshold": threshold,
         "norm_adv_by_std_in_grpo": settings.parts.advantage == "standardized",
