@@ -69,7 +69,9 @@ def test_trls_advantages_are_weighted():
 
 def test_rules_and_schedules():
     assert scored([right], focal_advantage="maxrl")[0] == pytest.approx([3, -1, -1, -1], rel=1e-4)
-    assert scored([right], focal_advantage=f"{__file__}:own_rule")[0] == pytest.approx([-0.25, -0.75, -1.25, -1.75])
+    assert scored([right], focal_advantage=f"{__file__}:own_rule")[0] == pytest.approx(
+        [-0.25, -0.75, -1.25, -1.75]
+    )
     _, rates = scored([right], version=3, weight_sync_steps=2, focal_gamma_schedule="0:0,10:1")
     assert rates["focal/gamma"] == [0.5, 1]
     assert scored([right], focal_advantage="recommended")[1]["focal/gamma"] == [RECOMMENDED["gamma"], 1]

@@ -98,7 +98,7 @@ def test_help_lists_only_what_export_accepts(export, capsys, monkeypatch):
     main(["export", "--help"])
     text = capsys.readouterr().out
     listed = {name for name in TrainSettings.model_fields if f"--{name.replace('_', '-')}" in text.split()}
-    assert listed == EXPORTED - {"chat", "dtype"}
+    assert listed == EXPORTED - {"chat", "dtype", "simko"}
     assert [
         word for word in ("maxrl", "float32", "STEP:VALUE", "maze:small", "--no-chat ") if word in text
     ] == []

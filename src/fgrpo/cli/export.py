@@ -10,15 +10,15 @@ from fgrpo.training.settings import TRAIN_SECTIONS
 # The help for settings of which verl supports only some values.
 _HELP = {
     "model": "A hub name or a model folder.",
-    "algorithm": "grpo, dapo, cispo, gspo or dr_grpo. grpo is F-GRPO unless gamma is 0.",
+    "algorithm": "Any preset but differential_smoothing and simko. grpo is F-GRPO unless gamma is 0.",
     "gamma": "The focal weight's exponent. 0 turns it off.",
-    "advantage": "Replaces the preset's rule: standardized or centered.",
+    "advantage": "Replaces the preset's rule: standardized, centered, maxrl, pass_at_k or w_reinforce.",
     "temperature": "The sampling temperature.",
 }
 
 
 # Hidden flags are still accepted, if they have no effect in verl or have the only value that it supports.
-@with_flags(*TRAIN_SECTIONS, hidden={*UNSUPPORTED, *IGNORED, "chat", "dtype"}, helps=_HELP)
+@with_flags(*TRAIN_SECTIONS, hidden={*UNSUPPORTED, *IGNORED, "chat", "dtype", "simko"}, helps=_HELP)
 def export(
     recipe: Path | None = None,
     /,

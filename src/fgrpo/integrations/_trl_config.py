@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from fgrpo.errors import InputError, suggestion
@@ -13,40 +13,29 @@ class _Unset(float):
     """A default that can be told from the same number written out."""
 
 
-@dataclass
-class FocalConfig:
-    focal_gamma: float = field(
-        default=_Unset(0.5),
-        metadata={"help": "Advantages are scaled by (1 - success rate)^focal_gamma. 0 turns that off."},
-    )
-    focal_reward: str | None = field(
-        default=None,
-        metadata={"help": "The name of the reward function that means correct, if there are several."},
-    )
-    focal_threshold: float | None = field(
-        default=None,
-        metadata={"help": "Its lowest reward for a correct rollout. Not needed for 0/1 or -1/+1 rewards."},
-    )
-    focal_gamma_schedule: str | None = field(
-        default=None, metadata={"help": "A schedule STEP:VALUE,STEP:VALUE, which replaces focal_gamma."}
-    )
-    focal_advantage: str | None = field(
-        default=None,
-        metadata={"help": "A rule in place of TRL's: recommended, maxrl, pass_at_k, FILE.py:FUNCTION..."},
-    )
-    focal_advantage_kwargs: dict[str, Any] | str | None = field(
-        default=None, metadata={"help": 'The settings of that rule, such as {"pass_k": 2}.'}
-    )
+_HELP = {
+    "focal_gamma": "Advantages are scaled by (1 - success rate)^focal_gamma. 0 turns that off.",
+    "focal_reward": "The name of the reward function that means correct, if there are several.",
+    "focal_threshold": "Its lowest reward for a correct rollout. Not needed for 0/1 or -1/+1 rewards.",
+    "focal_gamma_schedule": "A schedule STEP:VALUE,STEP:VALUE, which replaces focal_gamma.",
+    "focal_advantage": "A rule in place of TRL's, such as recommended, maxrl or FILE.py:FUNCTION.",
+    "focal_advantage_kwargs": 'The settings of that rule, such as {"pass_k": 2}.',
+}
 
-    def resolve_focal_settings(self) -> None:
-        """Refuse bad values, and write defaults out, so that a saved config says what `recommended` meant."""
-        if isinstance(self.focal_advantage_kwargs, str):
-            try:
-                self.focal_advantage_kwargs = dict(json.loads(self.focal_advantage_kwargs))
-            except (ValueError, TypeError) as error:
-                raise InputError(f"focal_advantage_kwargs must be a JSON object: {error}") from None
-        settings = create_estimator(self).settings
-        self.focal_gamma, self.focal_advantage = settings.gamma_at(0), settings.advantage
+
+def focal_field(name: str) -> Any:
+    return field(default=_Unset(0.5) if name == "focal_gamma" else None, metadata={"help": _HELP[name]})
+
+
+def resolve_focal_settings(config: Any) -> None:
+    """Refuse bad values, and write defaults out, so that a saved config says what `recommended` meant."""
+    if isinstance(config.focal_advantage_kwargs, str):
+        try:
+            config.focal_advantage_kwargs = dict(json.loads(config.focal_advantage_kwargs))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"focal_advantage_kwargs must be a JSON object: {error}") from None
+    settings = create_estimator(config).settings
+    config.focal_gamma, config.focal_advantage = settings.gamma_at(0), settings.advantage
 
 
 def create_estimator(config: Any) -> HostEstimator:
@@ -56,7 +45,7 @@ def create_estimator(config: Any) -> HostEstimator:
         config.focal_advantage,
         config.focal_advantage_kwargs,
     )
-    return HostEstimator(settings, config.focal_threshold, f"{type(config).__name__}'s focal_threshold")
+    return HostEstimator(settings, config.focal_threshold, "the config's focal_threshold")
 
 
 def correctness_column(names: Sequence[str], chosen: Any, needed: bool) -> int | None:

@@ -14,7 +14,12 @@ from transformers import TrainerCallback
 from fgrpo.errors import FgrpoError, InputError
 from fgrpo.integrations._advantages import HostBatch
 from fgrpo.integrations._grading import HostVerifier
-from fgrpo.integrations._trl_config import FocalConfig, correctness_column, create_estimator
+from fgrpo.integrations._trl_config import (
+    correctness_column,
+    create_estimator,
+    focal_field,
+    resolve_focal_settings,
+)
 
 try:
     import trl
@@ -27,12 +32,19 @@ _TESTED = "1.0 to 1.20"
 
 
 @dataclass
-class FGRPOConfig(FocalConfig, trl.GRPOConfig):
+class FGRPOConfig(trl.GRPOConfig):
     """`GRPOConfig` with the settings of the focal weight and the advantage rule."""
 
+    focal_gamma: float = focal_field("focal_gamma")
+    focal_reward: str | None = focal_field("focal_reward")
+    focal_threshold: float | None = focal_field("focal_threshold")
+    focal_gamma_schedule: str | None = focal_field("focal_gamma_schedule")
+    focal_advantage: str | None = focal_field("focal_advantage")
+    focal_advantage_kwargs: dict[str, Any] | str | None = focal_field("focal_advantage_kwargs")  # noqa: RUF009
+
     def __post_init__(self) -> None:
-        self.resolve_focal_settings()
-        trl.GRPOConfig.__post_init__(self)
+        resolve_focal_settings(self)
+        super().__post_init__()
 
 
 class FGRPOTrainer(trl.GRPOTrainer):
@@ -49,7 +61,7 @@ class FGRPOTrainer(trl.GRPOTrainer):
             _expect(inspect.isfunction(getattr(trl.GRPOTrainer, hook, None)), f"has no {hook}")
         super().__init__(model, reward_funcs, args, *more, **options)
         _expect("advantages" in getattr(self, "_logs", ()), "logs its advantages elsewhere")
-        focal = args or FocalConfig()
+        focal = FGRPOConfig if args is None else args  # the class holds the defaults
         self._estimator = create_estimator(focal)
         self._correctness = correctness_column(
             self.reward_func_names, focal.focal_reward, self._estimator.needs_correctness

@@ -1,14 +1,19 @@
 """`AsyncFGRPOTrainer` and `AsyncFGRPOConfig`, for TRL's `AsyncGRPOTrainer` and `AsyncGRPOConfig`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from fgrpo.errors import InputError
 from fgrpo.integrations._advantages import HostBatch
-from fgrpo.integrations._trl_config import FocalConfig, correctness_column, create_estimator
+from fgrpo.integrations._trl_config import (
+    correctness_column,
+    create_estimator,
+    focal_field,
+    resolve_focal_settings,
+)
 from fgrpo.integrations.trl import VerifierReward
 
 try:
@@ -21,26 +26,32 @@ __all__ = ["AsyncFGRPOConfig", "AsyncFGRPORolloutLoop", "AsyncFGRPOTrainer"]
 
 
 @dataclass
-class AsyncFGRPOConfig(FocalConfig, AsyncGRPOConfig):
+class AsyncFGRPOConfig(AsyncGRPOConfig):
     """`AsyncGRPOConfig` with the `focal_` settings of `FGRPOConfig`."""
 
+    focal_gamma: float = focal_field("focal_gamma")
+    focal_reward: str | None = focal_field("focal_reward")
+    focal_threshold: float | None = focal_field("focal_threshold")
+    focal_gamma_schedule: str | None = focal_field("focal_gamma_schedule")
+    focal_advantage: str | None = focal_field("focal_advantage")
+    focal_advantage_kwargs: dict[str, Any] | str | None = focal_field("focal_advantage_kwargs")  # noqa: RUF009
+
     def __post_init__(self) -> None:
-        self.resolve_focal_settings()
+        resolve_focal_settings(self)
         if self.focal_advantage in ("smoothed", "w_reinforce"):
             raise InputError(
                 f"focal_advantage cannot be {self.focal_advantage}: that rule learns from groups of equal "
                 "rewards, which AsyncGRPOTrainer drops. Use FGRPOTrainer."
             )
-        AsyncGRPOConfig.__post_init__(self)
+        super().__post_init__()
 
 
 class AsyncFGRPORolloutLoop(AsyncRolloutLoop):
     """`AsyncRolloutLoop` with our advantages. Subclass this where you would subclass that."""
 
-    config: Any
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._focal_reward = cast(AsyncFGRPOConfig, self.config).focal_reward
         self._estimator = create_estimator(self.config)
         for function in self.reward_funcs:
             if isinstance(function, VerifierReward) and function.eos_token_ids is None:
@@ -54,13 +65,9 @@ class AsyncFGRPORolloutLoop(AsyncRolloutLoop):
     def compute_advantages(self, group: Any) -> np.ndarray:
         estimator, names = self._estimator, self.reward_func_names
         # The last name is TRL's column for `Rollout.reward`, which most loops leave empty.
-        if (
-            len(names) > 1
-            and self.config.focal_reward != names[-1]
-            and np.isnan(self._rewards_per_func[-1]).all()
-        ):
+        if len(names) > 1 and self._focal_reward != names[-1] and np.isnan(self._rewards_per_func[-1]).all():
             names = names[:-1]
-        column = correctness_column(names, self.config.focal_reward, estimator.needs_correctness)
+        column = correctness_column(names, self._focal_reward, estimator.needs_correctness)
         function = self.reward_funcs[column] if column in range(len(self.reward_funcs)) else None
         decides = type(function) is VerifierReward and estimator.threshold is None
         logprobs = [

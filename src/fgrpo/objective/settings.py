@@ -48,7 +48,7 @@ PRESETS = {
     "recommended": Algorithm(advantage="maxrl"),
 }
 # A run stores all these values, so it keeps its meaning if a later release recommends others.
-RECOMMENDED: dict[str, Any] = {**asdict(PRESETS["recommended"]), "gamma": 2.0}
+RECOMMENDED: dict[str, Any] = {**asdict(PRESETS["recommended"]), "gamma": 4.0}
 _METHOD_NAMES = {
     "dr_grpo": "Dr. GRPO",
     "maxrl": "MaxRL",
