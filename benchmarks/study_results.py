@@ -3,7 +3,7 @@
     python benchmarks/study_results.py
 
 A table follows a comment in the page: `<!-- STUDY -->` for the scores, or `<!-- STUDY: A minus B; ... -->`.
-`STUDY at best` gives them at the best temperatures.
+`STUDY at best` gives them at the best temperatures, and `STUDY control` the differences at equal pass@1.
 """
 
 import re
@@ -24,15 +24,17 @@ def study(name):
 
 def with_tables(text):
     def table(found):
-        report = study(found["study"]).at_best if found["view"] else study(found["study"])
-        if found["pairs"]:
+        report = study(found["study"]).at_best if found["view"] == " at best" else study(found["study"])
+        if found["view"] == " control":
+            made = report.control.differences()
+        elif found["pairs"]:
             made = report.differences([pair.split(" minus ") for pair in found["pairs"].split("; ")])
         else:
             made = report.scores()
         rows = [f"| {' | '.join(row)} |\n" for row in [made.header, *made.rows]]
         return "".join([found[1], rows[0], "|---" * len(made.header) + "|\n", *rows[1:]])
 
-    mark = r"<!-- (?P<study>[\w-]+)(?P<view> at best)?(?:: (?P<pairs>.*?))? -->"
+    mark = r"<!-- (?P<study>[\w-]+)(?P<view> at best| control)?(?:: (?P<pairs>.*?))? -->"
     return re.sub(rf"({mark}\n)(?:\|.*\n)*", table, text)
 
 
@@ -44,8 +46,13 @@ def draw_frontiers(reports, file):
 
 
 def draw():
-    draw_frontiers([study(f"frontier{kind}") for kind in MAZES], "frontier.png")
-    draw_frontiers([study(f"temperatures{kind}").at_best for kind in MAZES], "temperatures.png")
+    reports = [study(f"frontier{kind}") for kind in MAZES]
+    draw_frontiers([report.at_best for report in reports], "frontier.png")
+    panels = [
+        r.control.panel(title, r.at_best.arms) for r, title in zip(reports, MAZES.values(), strict=True)
+    ]
+    control = Chart("Learning rates", panels, reports[0].control.chart().legend)
+    save_chart(control, ROOT / "docs/images/learning-rates.png", dpi=130)
     save_chart(study("group-size").group_size_chart(), ROOT / "docs/images/group-size.png", dpi=100)
 
 

@@ -17,6 +17,11 @@ arms:
   smoothing: {algorithm: differential_smoothing, smoothing_correct: 3, smoothing_wrong: 0}
   entropy: {entropy_coef: 0.1}
   kl: {kl_coef: 0.1}
+  recommended: {algorithm: recommended, lr: 5e-5}  # its rate is from search.yaml
+
+# The two lower rates are those of matched-lr-2 and matched-lr-1.
+learning_rates: [3.125e-5, 5e-5, 1e-4]
+learning_rate_arms: [grpo, gamma-1, maxrl]
 
 # As in the paper, by pass@1, but on mazes that are not reported.
 choose:

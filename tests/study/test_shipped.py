@@ -23,7 +23,7 @@ def test_the_committed_results_are_those_of_the_study_as_it_stands(path):
         assert TrainSettings.from_values(stored) == TrainSettings.from_values(
             study.given | changes | {"out": "o"}
         )
-    for arm in summary["arms"].values() if not path.stem.startswith("frontier") and study.design.temperatures else ():
+    for arm in summary["arms"].values() if study.design.temperatures else ():
         assert [*map(float, arm["temperatures"])] == study.design.temperatures
     if path.stem != "group-size":
         totals = set()
