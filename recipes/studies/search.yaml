@@ -1,4 +1,4 @@
-# The search for `--algorithm recommended`, on a seed that no other study reports.
+# The search for `--algorithm recommended`, on a seed that the frontier studies do not use.
 extends: maze.yaml
 out: runs/studies/search
 seeds: [100]
