@@ -38,10 +38,10 @@ def train(clock: Clock, workload: Workload) -> None:
             clock.record["seconds"] -= clock.record.pop("counting")
             clock.record.update(active=metrics["active_groups"], length=metrics["length_mean"])
 
-    def timed_update(learner: Learner, batch: Any, step: int) -> dict[str, float]:
+    def timed_update(learner: Learner, batch: Any, *more: Any) -> dict[str, float]:
         batches.append(batch)
         with clock.phase("updating"):
-            return update(learner, batch, step)
+            return update(learner, batch, *more)
 
     Trainer.step, Learner.update = timed_step, timed_update
     clock.time(MainProcessSampler, "sync", "syncing")

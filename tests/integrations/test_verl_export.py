@@ -100,7 +100,7 @@ def test_help_lists_only_what_export_accepts(export, capsys, monkeypatch):
     listed = {name for name in TrainSettings.model_fields if f"--{name.replace('_', '-')}" in text.split()}
     assert listed == EXPORTED - {"chat", "dtype", "simko"}
     assert [
-        word for word in ("maxrl", "float32", "STEP:VALUE", "maze:small", "--no-chat ") if word in text
+        word for word in ("smoothed", "float32", "STEP:VALUE", "maze:small", "--no-chat ") if word in text
     ] == []
     assert (export("--sft-steps 0 --no-mask-truncated --dtype bfloat16") / "run.sh").exists()
 

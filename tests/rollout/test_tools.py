@@ -186,7 +186,7 @@ def test_an_environments_methods_are_its_tools_as_in_trl():
 
 def test_the_masked_gradient_is_a_naive_loops(model_folder, sums, tmp_path, monkeypatch):
     batches, gradients, update = [], [], Learner.update
-    monkeypatch.setattr(Learner, "update", lambda self, b, step: batches.append(b) or update(self, b, step))
+    monkeypatch.setattr(Learner, "update", lambda self, b, *more: batches.append(b) or update(self, b, *more))
 
     class Spy(TrainerCallback):
         def on_train_begin(self, *_, model, optimizer, **__):
