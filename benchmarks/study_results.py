@@ -38,16 +38,16 @@ def with_tables(text):
     return re.sub(rf"({mark}\n)(?:\|.*\n)*", table, text)
 
 
-def draw_frontiers(reports, file):
+def draw_frontiers(reports):
     charts = [report.frontier(title) for report, title in zip(reports, MAZES.values(), strict=True)]
     legend = [(re.sub("^gamma", "F-GRPO, gamma", label), style) for label, style in charts[0].legend]
     both = Chart("The frontier", [chart.panels[0] for chart in charts], legend)
-    save_chart(both, ROOT / "docs/images" / file, dpi=130)
+    save_chart(both, ROOT / "docs/images/frontier.png", dpi=130)
 
 
 def draw():
     reports = [study(f"frontier{kind}") for kind in MAZES]
-    draw_frontiers([report.at_best for report in reports], "frontier.png")
+    draw_frontiers([report.at_best for report in reports])
     panels = [
         r.control.panel(title, r.at_best.arms) for r, title in zip(reports, MAZES.values(), strict=True)
     ]

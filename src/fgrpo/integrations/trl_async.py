@@ -1,6 +1,7 @@
 """`AsyncFGRPOTrainer` and `AsyncFGRPOConfig`, for TRL's `AsyncGRPOTrainer` and `AsyncGRPOConfig`."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, cast
 
 import numpy as np
@@ -71,12 +72,7 @@ class AsyncFGRPORolloutLoop(AsyncRolloutLoop):
         function = self.reward_funcs[column] if column in range(len(self.reward_funcs)) else None
         decides = type(function) is VerifierReward and estimator.threshold is None
         logprobs = [
-            [
-                p
-                for row in rows
-                for p, kept in zip(row.old_log_probs, row.completion_mask, strict=True)
-                if kept
-            ]
+            [p for row in rows for p in compress(row.old_log_probs, row.completion_mask)]
             for rows in group.completions_sequences
         ]
         advantages, metrics = estimator(

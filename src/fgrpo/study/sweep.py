@@ -72,16 +72,15 @@ def run_study(study: Study) -> dict[str, Any]:
         with StudyWorkers(gpus, threads) as workers:
             # This also runs if the starting model exists, to check that the problems have not changed.
             log.info("Preparing and evaluating the starting model.")
-            _raise_first(dict(workers.map(_train_and_evaluate, {BASE: _job(study, study.start())})))
+            _raise_first(
+                dict(workers.map(_train_and_evaluate, {BASE: _job(study, study.start(), base.finished(0))}))
+            )
             start = read_held_out(base)
             validation, reported = split_problems(start, study.design)
             if rare := _rare_trajectories(study, start, workers):
                 runs = {name: values | {"rare_trajectories": rare} for name, values in runs.items()}
-            jobs = {name: _job(study, values) for name, values in runs.items()}
             missing = {
-                name: job
-                for name, job in jobs.items()
-                if not _finished(name, job.values) or job.temperatures or job.sources
+                name: job for name, values in runs.items() if (job := _missing_work(study, name, values))
             }
             failures = {}
             with progress(study.name, len(runs) - len(missing), len(runs)) as advance:
@@ -144,14 +143,19 @@ def _rare_trajectories(study: Study, start: Benchmark, workers: StudyWorkers) ->
     return str(out)
 
 
-def _job(study: Study, values: Mapping[str, Any]) -> Job:
+def _missing_work(study: Study, name: str, values: Mapping[str, Any]) -> Job | None:
+    finished = _finished(name, values)
+    job = _job(study, values, finished)
+    return None if finished and not (job.temperatures or job.sources) else job
+
+
+def _job(study: Study, values: Mapping[str, Any], finished: bool) -> Job:
     """Return a run's settings, with the further evaluations that it still lacks."""
     run = RunFolder(values["out"])
-    due = not run.finished(TrainSettings.from_values(values).steps)
     return Job(
         values,
-        [t for t in study.other_temperatures if due or not is_complete(run.evaluation_at(t))],
-        [s for s in study.design.extra_eval_data if due or not is_complete(run.evaluation_of(s))],
+        [t for t in study.other_temperatures if not (finished and is_complete(run.evaluation_at(t)))],
+        [s for s in study.design.extra_eval_data if not (finished and is_complete(run.evaluation_of(s)))],
     )
 
 
