@@ -63,6 +63,16 @@ class Panel:
             points = (ends, [at, at]) if horizontal else ([at, at], ends)
             self.lines.append(Line(*points, Style(colour, faint=True)))
 
+    def extent(self, axis: str) -> tuple[float, float]:
+        values = [getattr(line, axis) for line in self.lines]
+        values += [part for b in self.bands for part in ([b.x] if axis == "x" else [b.low, b.high])]
+        every = np.concatenate([[rule.value for rule in self.rules if rule.axis == axis], *values])
+        every = every[np.isfinite(every)] if np.isfinite(every).any() else np.ones(1)
+        low, high = float(every.min()), float(every.max())
+        if high - low > 1e-9 * max(abs(low), abs(high)):
+            return low, high
+        return (low / 2, high * 2) if axis == "x" and self.log_ticks else (low - 1, high + 1)
+
 
 @dataclass
 class Chart:

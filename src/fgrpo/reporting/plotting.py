@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from fgrpo.errors import printable
+from fgrpo.reporting.annotations import annotations
 from fgrpo.reporting.charts import Chart, Panel, Style, size_ticks
 
 
@@ -41,10 +42,16 @@ def _draw(panel: Panel, axes: Axes) -> None:
         )
     for line in panel.lines:
         axes.plot(line.x, line.y, **_look(line.style))
-        for note, point in zip(line.notes, zip(line.x, line.y, strict=True), strict=False):
-            axes.annotate(
-                _plain(note), point, (4, 4), textcoords="offset points", color=line.style.colour, size=8
-            )
+    for note in annotations(panel):
+        axes.annotate(
+            _plain(note.text),
+            (note.x, note.y),
+            (4 if note.right else -4, 4 if note.above else -10),
+            textcoords="offset points",
+            horizontalalignment="left" if note.right else "right",
+            color=note.colour,
+            size=8,
+        )
     if panel.log_ticks:
         axes.set_xscale("log", base=2)
     if ticks := panel.log_ticks or panel.ticks:

@@ -11,6 +11,7 @@ from html import escape
 import numpy as np
 
 from fgrpo.errors import printable
+from fgrpo.reporting.annotations import annotations
 from fgrpo.reporting.charts import Panel, Style, Values
 
 _WIDTH, _HEIGHT = 400, 280
@@ -29,7 +30,7 @@ Scale = Callable[[Values], np.ndarray]
 
 def panel_image(panel: Panel) -> str:
     """Return a data URL."""
-    xs, ys = _extent(panel, "x"), _extent(panel, "y")
+    xs, ys = panel.extent("x"), panel.extent("y")
     x = _scale(xs, _LEFT, _RIGHT, log=bool(panel.log_ticks))
     y = _scale(ys, _BOTTOM, _TOP)
     parts = [
@@ -43,12 +44,11 @@ def panel_image(panel: Panel) -> str:
         at = (y if across else x)([rule.value] * 2)
         sides = np.array([_LEFT, _RIGHT] if across else [_TOP, _BOTTOM])
         parts.append(_line(sides if across else at, at if across else sides, rule.style, width=1.2))
-    for line in panel.lines:
-        parts.append(_line(x(line.x), y(line.y), line.style))
-        for note, left, top in zip(line.notes, x(line.x), y(line.y), strict=False):
-            parts.append(
-                _text(note, left + 4, top - 5, "start", f'font-size="10" fill="{line.style.colour}"')
-            )
+    parts += [_line(x(line.x), y(line.y), line.style) for line in panel.lines]
+    for note in annotations(panel):
+        left, top = x([note.x])[0] + (4 if note.right else -4), y([note.y])[0] + (-5 if note.above else 12)
+        look = f'font-size="10" fill="{note.colour}"'
+        parts.append(_text(note.text, left, top, "start" if note.right else "end", look))
     return _url(_WIDTH, _HEIGHT, "".join(parts))
 
 
@@ -72,17 +72,6 @@ def _axes(
     yield _text(panel.title, _WIDTH / 2, 16, "middle", f'font-size="{size}"')
     yield _text(panel.xlabel, (_LEFT + _RIGHT) / 2, _BOTTOM + 35, "middle")
     yield _text(panel.ylabel, -(_TOP + _BOTTOM) / 2, 12, "middle", 'transform="rotate(-90)"')
-
-
-def _extent(panel: Panel, axis: str) -> tuple[float, float]:
-    values = [getattr(line, axis) for line in panel.lines]
-    values += [part for b in panel.bands for part in ([b.x] if axis == "x" else [b.low, b.high])]
-    every = np.concatenate([[rule.value for rule in panel.rules if rule.axis == axis], *values])
-    every = every[np.isfinite(every)] if np.isfinite(every).any() else np.ones(1)
-    low, high = float(every.min()), float(every.max())
-    if high - low > 1e-9 * max(abs(low), abs(high)):
-        return low, high
-    return (low / 2, high * 2) if axis == "x" and panel.log_ticks else (low - 1, high + 1)
 
 
 def _scale(extent: tuple[float, float], start: float, end: float, log: bool = False) -> Scale:
