@@ -63,6 +63,13 @@ class Panel:
             points = (ends, [at, at]) if horizontal else ([at, at], ends)
             self.lines.append(Line(*points, Style(colour, faint=True)))
 
+    def percent_error_bars(
+        self, x: np.ndarray, y: np.ndarray, wide: Values, tall: Values, colour: str
+    ) -> None:
+        """Draw bars both ways. An interval over few seeds can pass 0 or 100, which no score can."""
+        self.error_bars(x, (y - tall).clip(0), (y + tall).clip(max=100), colour)
+        self.error_bars(y, (x - wide).clip(0), (x + wide).clip(max=100), colour, horizontal=True)
+
     def extent(self, axis: str) -> tuple[float, float]:
         values = [getattr(line, axis) for line in self.lines]
         values += [part for b in self.bands for part in ([b.x] if axis == "x" else [b.low, b.high])]

@@ -63,8 +63,7 @@ class ControlReport:
             wide, tall = np.apply_along_axis(
                 lambda seeds: mean_over_seeds(seeds.tolist())[1] or 0.0, 0, runs
             ).T
-            panel.error_bars(x, y - tall, y + tall, own.colour)
-            panel.error_bars(y, x - wide, x + wide, own.colour, horizontal=True)
+            panel.percent_error_bars(x, y, wide, tall, own.colour)
             front = pareto_front(means)
             panel.lines.append(Line(x[front], y[front], replace(own, marker="")))
             rates = [np.format_float_scientific(rate, 1, trim="-", exp_digits=1) for rate in curve.values()]

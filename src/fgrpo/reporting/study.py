@@ -178,8 +178,7 @@ class StudyReport:
             (x, wide), (y, tall) = (self._points(names, key) for key in ("pass@1", self.top))
             own = replace(style(number), line="solid" if len(names) > 1 else "none")
             notes = [_parts(name)[1] for name in names] if len(names) > 1 else []
-            panel.error_bars(x, y - tall, y + tall, own.colour)
-            panel.error_bars(y, x - wide, x + wide, own.colour, horizontal=True)
+            panel.percent_error_bars(x, y, wide, tall, own.colour)
             panel.lines.append(Line(x, y, own, notes))
             chart.legend.append((f"{family} ({', '.join(notes)})" if notes else family, own))
         return chart
