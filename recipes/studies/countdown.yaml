@@ -16,7 +16,7 @@ gamma: 0
 steps: 40
 prompts_per_step: 8
 group_size: 8
-lr: 2e-5  # GRPO's best pass@1
+lr: 2e-5  # in tuning, GRPO had a higher pass@1 here than at 1e-5
 eval_every: 0
 save_every: 0
 
