@@ -28,6 +28,8 @@ def annotations(panel: Panel) -> Iterator[Annotation]:
         for text, x, y in zip(line.notes, line.x, line.y, strict=False)
         if np.isfinite(x + y)
     ]
+    if not noted:
+        return
     low, high = np.transpose([panel.extent("x"), panel.extent("y")])
     points = [(np.array([x, y]) - low) / (high - low) for _, x, y, _ in noted]
     taken = [np.array([point - _GAP, point + _GAP]) for point in points]
