@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fgrpo.reporting.charts import COLOURS, Chart, Line, Rule, Style, style
+from fgrpo.reporting.learning_rates import format_rate
 from fgrpo.reporting.plotting import save_chart
 from fgrpo.reporting.study import read_summary
 from fgrpo.study.learning_rates import curve_scores
@@ -58,6 +59,7 @@ def draw_countdown():
     chart, base = report.control.chart(), Style(COLOURS[0], "dashed")
     chart.legend.append(("recommended", own := replace(style(len(chart.legend) + 1), line="none")))
     curves = report.summary["learning_rate_control"]["curves"] | {"recommended": ["recommended"]}
+    rate = format_rate(report.arms["recommended"]["settings"]["lr"])
     for panel, view in zip(chart.panels, [report, report.at_best], strict=True):
         runs = {name: 100 * curve_scores(curve, view.arms, 256) for name, curve in curves.items()}
         seeds = [
@@ -65,7 +67,7 @@ def draw_countdown():
             for name, look in chart.legend
         ]
         means = [line for line in panel.lines if not line.style.faint]
-        panel.lines = [*seeds, *means, Line(*runs["recommended"].mean(0).T, own, ["1e-5"])]
+        panel.lines = [*seeds, *means, Line(*runs["recommended"].mean(0).T, own, [rate])]
         panel.rules.append(Rule("y", 100 * view.arms["base"]["pass_at_k"]["256"], base))
     chart.legend += [("base", base), ("one seed", Style(COLOURS[0], "none", ".", faint=True))]
     save_chart(chart, ROOT / "docs/images/countdown.png", dpi=130)

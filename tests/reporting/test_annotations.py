@@ -22,3 +22,8 @@ def test_a_text_at_the_far_corner_stays_inside_the_panel():
 
 def test_a_point_that_is_not_drawn_has_no_text():
     assert sides([(50, float("nan"))]) == []
+
+
+def test_a_text_avoids_a_point_that_has_no_text():
+    lines = [Line([0, 53, 100], [0, 54, 100], style(0)), Line([50], [50], style(1), ["1e-5"])]
+    assert [(note.right, note.above) for note in annotations(Panel("", "", lines=lines))] == [(True, False)]

@@ -1,4 +1,4 @@
-"""Place the texts beside a panel's points so that they cover each other as little as possible."""
+"""Place the texts beside a panel's points so that they cover points and each other as little as possible."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -31,8 +31,10 @@ def annotations(panel: Panel) -> Iterator[Annotation]:
     if not noted:
         return
     low, high = np.transpose([panel.extent("x"), panel.extent("y")])
-    points = [(np.array([x, y]) - low) / (high - low) for _, x, y, _ in noted]
-    taken = [np.array([point - _GAP, point + _GAP]) for point in points]
+    points = (np.array([note[1:3] for note in noted]) - low) / (high - low)
+    markers = [np.transpose([line.x, line.y]) for line in panel.lines if line.style.marker or line.notes]
+    drawn = (np.concatenate(markers) - low) / (high - low)
+    taken = [np.array([point - _GAP, point + _GAP]) for point in drawn if np.isfinite(point).all()]
     for note, point in zip(noted, points, strict=True):
         size = np.array([_CHARACTER * len(note[0]), _HEIGHT])
         boxes = {sides: _box(point, size, sides) for sides in product([True, False], repeat=2)}

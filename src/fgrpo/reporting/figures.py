@@ -13,11 +13,12 @@ from fgrpo.reporting.charts import COLOURS, Band, Chart, Line, Panel, Rule, Styl
 from fgrpo.reporting.contents import Run, Section
 from fgrpo.reporting.tables import quantile_name
 from fgrpo.storage.labels import labels
+from fgrpo.study.learning_rates import largest_shown_k
 
 _MAX_BANDS = 3  # more of them hide one another
 _ZERO = Rule("y", 0, Style(COLOURS[0]))
 _METRICS = {
-    "success_rate": "Success rate",
+    "success_rate": "Success rate (%)",
     "reward": "Mean reward",
     "active_groups": "Active groups",
     "focal_weight": "Mean focal weight",
@@ -57,9 +58,9 @@ def training(runs: Mapping[str, Run], styles: Mapping[str, Style]) -> Chart:
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for label, run in runs.items():
         for k in _evaluated_ks(run):
-            points = [(row["step"], row["pass_at_k"][k]) for row in run.evals if k in row["pass_at_k"]]
+            points = [(r["step"], 100 * r["pass_at_k"][k]) for r in run.evals if k in r["pass_at_k"]]
             if len(run.evals) > 1:  # a single evaluation is in the table already
-                curves.setdefault(f"Held-out pass@{k}", {})[label] = points
+                curves.setdefault(f"Held-out pass@{k} (%)", {})[label] = points
         if run.forgetting:
             curves.setdefault("Rare NLL rise", {})[label] = [
                 (row["step"], row["nll_rise"]) for row in run.forgetting
@@ -76,14 +77,10 @@ def training(runs: Mapping[str, Run], styles: Mapping[str, Style]) -> Chart:
         if key == "reward" and binary:
             continue
         if any(logged) or (logged and key in ("success_rate", "active_groups", "reward")):
-            curves[name] = {
-                label: [(r["step"], r[key]) for r in run.metrics if key in r] for label, run in runs.items()
-            }
+            curves[name] = _logged_points(runs, key, 100 if key == "success_rate" else 1)
 
     for key in dict.fromkeys(key for row in rows for key in row if key.startswith(("reward/", "tools/"))):
-        curves[key] = {
-            label: [(r["step"], r[key]) for r in run.metrics if key in r] for label, run in runs.items()
-        }
+        curves[key] = _logged_points(runs, key)
 
     panels = [Panel(name, "step", whole_ticks=True) for name in curves]
     for panel, lines in zip(panels, curves.values(), strict=True):
@@ -126,8 +123,16 @@ def k_ticks(largest: int) -> dict[float, str]:
 
 
 def _evaluated_ks(run: Run) -> list[str]:
-    ks = list(run.evals[-1]["pass_at_k"]) if run.evals else []
-    return list(dict.fromkeys([*ks[:1], *(["256"] if "256" in ks else ks[-1:])]))
+    if not (run.evals and (last := run.evals[-1])["pass_at_k"]):
+        return []
+    return list(dict.fromkeys([next(iter(last["pass_at_k"])), largest_shown_k(last)]))
+
+
+def _logged_points(runs: Mapping[str, Run], key: str, scale: int = 1) -> dict[str, list[tuple[int, float]]]:
+    return {
+        label: [(row["step"], scale * row[key]) for row in run.metrics if key in row]
+        for label, run in runs.items()
+    }
 
 
 def _add_estimates(

@@ -66,9 +66,12 @@ class ControlReport:
             panel.percent_error_bars(x, y, wide, tall, own.colour)
             front = pareto_front(means)
             panel.lines.append(Line(x[front], y[front], replace(own, marker="")))
-            rates = [np.format_float_scientific(rate, 1, trim="-", exp_digits=1) for rate in curve.values()]
-            panel.lines.append(Line(x, y, replace(own, line="none"), rates))
+            panel.lines.append(Line(x, y, replace(own, line="none"), [*map(format_rate, curve.values())]))
         return panel
 
     def _means(self, method: str, arms: Mapping[str, Any]) -> np.ndarray:
         return 100 * curve_scores(self._control["curves"][method], arms, self._control["k"]).mean(0)
+
+
+def format_rate(rate: float) -> str:
+    return np.format_float_scientific(rate, 1, trim="-", exp_digits=1)

@@ -50,7 +50,8 @@ def _train_together(arms: dict[str, dict[str, Any]]) -> None:
     """The model is too small to gain from a second thread, so each arm gets one, in a process of its own."""
     if not arms:
         return
-    log.info("Training with %s, for %d steps each.", " and ".join(arms), RL["steps"])
+    names = " and ".join(f"{arm} (gamma {GAMMAS[arm]:g})" for arm in arms)
+    log.info("Training %s, for %d steps each.", names, RL["steps"])
     with (
         StudyWorkers([None] * available_cores(), threads=1) as workers,
         progress("runs", 0, len(arms)) as advance,

@@ -89,7 +89,7 @@ def run_training(
             raise InputError(
                 f"{folder.path} already holds a run. Continue it with --resume, or choose another out."
             )
-        if resolved.steps:
+        if resolved.steps and not folder.finished(resolved.steps):
             log.info("Method: %s", resolved.describe())
         data = load_data(resolved)
         manifest = _checked_manifest(data, folder, distributed)
