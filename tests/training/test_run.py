@@ -223,6 +223,12 @@ def test_an_idle_run_says_why(train, caplog, reward, more, advice):
     assert advice in caplog.text
 
 
+def test_a_run_that_ends_before_idle_steps_still_says_that_it_learned_nothing(train, caplog):
+    train(verifier=lambda completion: 0, steps=3)
+    assert caplog.text.count("No group has been active") == 1
+    assert "active for 3 steps" in caplog.text
+
+
 def test_a_verifier_that_keeps_failing_stops_the_run(train, caplog):
     with pytest.raises(fgrpo.InputError, match="every rollout of 3 steps: ZeroDivisionError"):
         train(verifier=lambda completion: 1 / 0, steps=9)

@@ -18,7 +18,7 @@ _FAILED_SHARE = 0.9  # of a step's rollouts
 class Health:
     def __init__(self, idle_steps: int, steps: int) -> None:
         self._patience = min(_FAILED_STEPS, steps)
-        self._idle_steps = idle_steps
+        self._idle_steps = min(idle_steps, max(steps, 2))  # so that a short trial run is warned too
         self._idle: list[Mapping[str, Any]] = []
         self._failed_steps = self._steps = 0
         self._has_scored = False

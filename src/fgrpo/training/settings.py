@@ -124,7 +124,7 @@ class MonitorSettings(Settings):
     log_to: list[Literal["tensorboard", "wandb", "trackio"]] = Field(default_factory=list)
     """Trackers to log to, besides the run's own files."""
     idle_steps: int = Field(10, ge=1)
-    """Warn after this many steps in a row with no active group."""
+    """Warn after this many steps in a row with no active group, or at the end of a shorter run with none."""
 
     @property
     def best_k(self) -> int | None:
