@@ -78,7 +78,9 @@ class Panel:
         low, high = float(every.min()), float(every.max())
         if high - low > 1e-9 * max(abs(low), abs(high)):
             return low, high
-        return (low / 2, high * 2) if axis == "x" and self.log_ticks else (low - 1, high + 1)
+        if axis == "x" and self.log_ticks:
+            return low / 2, high * 2
+        return low - 1 if low < 0 else max(0, low - 1), high + 1
 
 
 @dataclass
