@@ -31,6 +31,7 @@ arms:
   matched-lr-1: {lr_matching_gamma: 1}
   maxrl: {algorithm: maxrl}
   recommended: {algorithm: recommended, lr: 1e-5}  # on seed 101, 2e-5 fell below the base's pass@256
+  maxrl-gamma-2-kl-0.1: {algorithm: maxrl, gamma: 2, kl_coef: 0.1}  # its rate is from search-countdown.yaml
 
 # The middle rate is that of matched-lr-1.
 learning_rates: [5e-6, 1e-5, 2e-5]

@@ -18,3 +18,4 @@ arms:
   entropy: {entropy_coef: 0.1}
   kl: {kl_coef: 0.1}
   recommended: {algorithm: recommended}
+  maxrl-gamma-2-kl-0.1: {algorithm: maxrl, gamma: 2, kl_coef: 0.1}

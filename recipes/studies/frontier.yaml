@@ -18,6 +18,7 @@ arms:
   entropy: {entropy_coef: 0.1}
   kl: {kl_coef: 0.1}
   recommended: {algorithm: recommended, lr: 5e-5}  # its rate is from search.yaml
+  maxrl-gamma-2-kl-0.1: {algorithm: maxrl, gamma: 2, kl_coef: 0.1}
 
 # The two lower rates are those of matched-lr-2 and matched-lr-1.
 learning_rates: [3.125e-5, 5e-5, 1e-4]

@@ -31,3 +31,15 @@ arms:
   grpo-lr-1.25e-5: {lr: 1.25e-5}
   maxrl-gamma-4-lr-5e-5: {algorithm: maxrl, gamma: 4, lr: 5e-5}
   maxrl-gamma-8: {algorithm: maxrl, gamma: 8}
+  maxrl-gamma-4-lr-3e-5: {algorithm: maxrl, gamma: 4, lr: 3e-5}
+  maxrl-gamma-4-kl-0.03: {algorithm: maxrl, gamma: 4, kl_coef: 0.03}
+  maxrl-gamma-2-kl-0.1: {algorithm: maxrl, gamma: 2, kl_coef: 0.1}
+  # These give GRPO as many settings as MaxRL has.
+  grpo-lr-7e-5: {lr: 7e-5}
+  grpo-lr-3.5e-5: {lr: 3.5e-5}
+  grpo-kl-0.1: {kl_coef: 0.1}
+  grpo-kl-0.3: {kl_coef: 0.3}
+  grpo-kl-1: {kl_coef: 1}
+  grpo-kl-0.3-lr-5e-5: {kl_coef: 0.3, lr: 5e-5}
+  grpo-entropy-0.1: {entropy_coef: 0.1}
+  grpo-entropy-0.1-lr-5e-5: {entropy_coef: 0.1, lr: 5e-5}

@@ -34,11 +34,12 @@ def own_rule(rewards, step):
     return rewards + step
 
 
-def trainer(folder, rewards=right, plain=False, **settings):
+def trainer(folder, rewards=right, plain=False, model=None, **settings):
     shape = {"num_generations": 4, "per_device_train_batch_size": 16, "max_completion_length": 6}
     values = {**tiny.TRL, **shape, "logging_steps": 1, "learning_rate": 1e-2, **settings}
     config, kind = (trl.GRPOConfig, trl.GRPOTrainer) if plain else (FGRPOConfig, FGRPOTrainer)
-    return kind(tiny.model(), rewards, config(str(folder), **values), PROMPTS, PROMPTS, tiny.tokenizer())
+    model = str(model) if model else tiny.model()  # TRL loads a reference model only from a folder
+    return kind(model, rewards, config(str(folder), **values), PROMPTS, PROMPTS, tiny.tokenizer())
 
 
 def trained(made):
@@ -150,6 +151,20 @@ def test_the_recommended_setting_is_our_trainers_and_is_written_out(tmp_path):
     assert list(ours._logs["advantages"]) == pytest.approx(
         tiny.recommended_advantages(torch.tensor(list(ours._logs["rewards"]["right"])).view(4, 4)), abs=1e-5
     )
+
+
+def test_the_documented_kl_settings_give_the_gradient_of_our_kl_term(tmp_path, model_folder):
+    made = trainer(tmp_path, model=model_folder, beta=0.1, use_bias_correction_kl=False)
+    made.current_gradient_accumulation_steps = 1
+    made.model.train()
+    batch = made._generate_and_score_completions([PROMPTS[n // 4] for n in range(16)])
+    batch["advantages"].zero_()
+    reference, mask = batch["ref_per_token_logps"].sub_(0.7), batch["completion_mask"].bool()
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)
+    logits = made.model(ids).logits[:, -mask.shape[1] - 1 : -1]
+    gap = (reference - logits.log_softmax(-1).gather(2, batch["completion_ids"][..., None])[..., 0])[mask]
+    losses = made.compute_loss(made.model, batch), 0.1 * (gap.exp() - gap - 1).mean()
+    torch.testing.assert_close(*(torch.autograd.grad(loss, made.model.lm_head.weight) for loss in losses))
 
 
 def test_no_verdict_is_left_out_of_the_success_rate(tmp_path):
