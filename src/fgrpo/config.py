@@ -78,6 +78,11 @@ class Settings(BaseModel):
         )
 
     @classmethod
+    def taken_from(cls, values: dict[str, Any]) -> Self:
+        """Remove this section's keys from the values, and validate them."""
+        return cls.from_values({key: values.pop(key) for key in cls.model_fields if key in values})
+
+    @classmethod
     def tagged(cls, *tags: Affects | Holds, but: Affects | None = None) -> list[str]:
         """Return the keys whose fields have any of the tags, and nothing of `but`."""
 

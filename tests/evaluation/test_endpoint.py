@@ -297,3 +297,31 @@ def test_a_verifier_without_verdicts_stops_the_evaluation(server):
                 choices, verifier=lambda completion: None, samples=samples, out=f"{server.tmp}/{samples}"
             )
     assert len(server.requests) < 3 * 400 / 16  # it ends at the third of six problems
+
+
+def test_stopping_early_waits_for_no_other_problem_and_passes_over_failures(server):
+    slow, calls = threading.Event(), []
+
+    def respond(body):
+        prompt = body["messages"][0]["content"]
+        calls.append(prompt)
+        if prompt.startswith("0+0"):  # it answers only once another problem is in its third batch
+            assert slow.wait(20)
+        if prompt.startswith("0+1") and calls.count(prompt) == 3:
+            slow.set()
+        if prompt.startswith("1+0") and calls.count(prompt) == 1:
+            return 400, {"error": "maximum context length"}
+        texts = [
+            f"{'x' if prompt.startswith('0+1') else 'ok'} {body['seed']} {i}" for i in range(body.get("n", 1))
+        ]
+        return 200, {"choices": [{"message": {"content": text}} for text in texts]}
+
+    job = {
+        "samples": 32,
+        "max_successes": 2,
+        "verifier": lambda completion: "ok" in completion,
+        "samples_per_request": 1,
+    }
+    found = server.evaluate(respond, **job)
+    assert (found["samples"], found["samples_drawn"], found["missing_samples"]) == (32, 32 + 5 * 2, 1)
+    assert list(found["pass_at_k"].values()) == pytest.approx([5 / 6] * 32)

@@ -10,6 +10,7 @@ import pytest
 import fgrpo
 from fgrpo.analysis.passk import pass_curves, temporal_pass_curves
 from fgrpo.cli.main import main
+from fgrpo.data.stored import stored_fault
 from fgrpo.evaluation.selection import Candidate, select, split_keys
 from fgrpo.evaluation.store import Benchmark, Tally
 from fgrpo.model import loading
@@ -36,7 +37,9 @@ def test_each_temperature_is_the_plain_evaluation_and_the_model_loads_once(
     plain = fgrpo.evaluate(**job, temperature=0.3, out=tmp_path / "plain")
     loads, load = [], loading.load_policy
     monkeypatch.setattr(loading, "load_policy", lambda *args: loads.append(1) or load(*args))
-    (model,) = fgrpo.evaluate(**job, temperatures=[0.3, 2], out=tmp_path / "grid")["models"].values()
+    (model,) = fgrpo.evaluate(**job, temperatures=[0.3, 2], exhaustive=True, out=tmp_path / "grid")[
+        "models"
+    ].values()
     assert (list(model["temperatures"]), model["temperatures"]["0.3"], loads) == (
         ["0.3", "1", "2"],
         plain,
@@ -158,3 +161,36 @@ def test_an_unfinished_run_is_called_that(run, tmp_path):
     (tmp_path / "run/config.yaml").write_bytes((run / "config.yaml").read_bytes())
     with pytest.raises(fgrpo.InputError, match="has not finished"):
         fgrpo.evaluate(model=tmp_path / "run", data="maze:7", limit=1, out=tmp_path / "out")
+
+
+def test_only_temperatures_that_can_win_get_all_samples(run, tmp_path):
+    job = {"model": run / "warmup", "data": "maze:7", "limit": 24, "validation": 8, "verifier_workers": 0}
+    job |= {"temperature": 0.05, "temperatures": [1, 20], "samples": 64}
+    summary = fgrpo.evaluate(**job, out=tmp_path)
+    ((name, best),) = summary["best"].items()
+    found = {t: own["benchmarks"][name] for t, own in summary["models"]["warmup"]["temperatures"].items()}
+    sizes = {t: (own["samples"], own["max_successes"]) for t, own in found.items()}
+    assert sizes == {"0.05": (64, None), "1": (64, 8), "20": (16, 8)}
+    assert found["20"]["samples_drawn"] == found["20"]["problems"] * 16
+    assert best["models"]["warmup"]["temperature"]["64"] == 1
+    rows = read_rows(tmp_path / "warmup/temperature-1/problems.jsonl")
+    problems = sorted((row for row in rows if not stored_fault(row)), key=lambda row: row["key"])
+    solved = {
+        r["problem_id"] for r in read_rows(tmp_path / "warmup/temperature-1/samples.jsonl") if r["correct"]
+    }
+    assert best["models"]["warmup"]["pass_at_k"]["64"] == fmean(
+        row["problem_id"] in solved for row in problems[8:]
+    )
+    assert fgrpo.evaluate(**job, out=tmp_path) == summary
+    assert "best T" in fgrpo.report(tmp_path).text
+    with pytest.raises(fgrpo.InputError, match="must not be reported"):
+        fgrpo.evaluate(**job | {"validation": 4}, out=tmp_path)
+
+
+def test_earlier_checkpoints_stop_early_and_the_gate_checks_the_last(run, tmp_path):
+    job = {"data": "maze:7", "limit": 4, "samples": 32, "verifier_workers": 0, "max_drop": "pass@32=50"}
+    summary = fgrpo.evaluate(model=[run / "warmup", run], **job, checkpoints=True, out=tmp_path)
+    (scores,) = summary["scores"].values()
+    assert [own["max_successes"] for own in scores.values()] == [None, 8, 8, None]
+    assert summary["gate"][-1]["model"] == "run, step 3"
+    assert "best checkpoint" in fgrpo.report(tmp_path).text

@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import fgrpo
 from fgrpo.cli.main import main
+from fgrpo.evaluation import evaluate
+from fgrpo.recovery.blend import Blender
 from fgrpo.recovery.search import BlendSearch
 from fgrpo.storage.files import read_rows
 
@@ -70,15 +72,15 @@ def test_the_page_shows_three_models_and_the_regained_problems(recovered, tmp_pa
 
 
 def test_an_interrupted_search_goes_on_where_it_stopped(run, recovered, tmp_path, monkeypatch):
-    tried, original = [], BlendSearch._try
+    tried, original = [], BlendSearch._evaluate
 
-    def failing(search, *point):
-        tried.append(point[:2])
+    def failing(search, point, settings):
+        tried.append(point)
         if len(tried) == 5:
             raise KeyboardInterrupt
-        return original(search, *point)
+        return original(search, point, settings)
 
-    monkeypatch.setattr(BlendSearch, "_try", failing)
+    monkeypatch.setattr(BlendSearch, "_evaluate", failing)
     with pytest.raises(KeyboardInterrupt):
         fgrpo.recover(run, out=tmp_path, **GRID)
     assert fgrpo.recover(run, out=tmp_path, **GRID) == recovered[1]
@@ -108,9 +110,7 @@ def test_a_model_from_elsewhere_by_sampling(model_folder, sums, tmp_path, engine
         fgrpo.recover(trained, **job, out=tmp_path / "out")
     search = {"weights": [1], "temperatures": [50], "k": 32, "base_model": model_folder}
     summary = fgrpo.recover(trained, **job, **search, **engine, out=tmp_path / "out")
-    # Sampling at random is plainly worse, so it gets only the few samples that show that.
-    assert [trial["pass_at_k"] for trial in summary["trials"]] == [1, None]
-    assert len(read_rows(tmp_path / "out/search/weight-1/temperature-50/samples.jsonl")) == 3 * 16
+    assert (summary["weight"], summary["temperature"]) == (1, 1)
     assert summary["models"]["base"]["pass_at_k"]["1"] < summary["models"]["trained"]["pass_at_k"]["1"]
 
 
@@ -149,3 +149,48 @@ def test_a_model_that_nothing_helps_is_unchanged_and_a_better_base_is_named(
     assert after == before
     assert not after.do_sample
     assert "The base beats the written model in pass@1 and pass@4" in fgrpo.report(tmp_path / "r").text
+
+
+def test_the_search_drops_losers_and_chooses_as_the_exhaustive_one(run, tmp_path):
+    search = {"weights": [0.05, 1], "temperatures": [0.5, 5], "k": 128, "samples": 128, "verifier_workers": 0}
+    exact = fgrpo.recover(run, **search, exact=True, out=tmp_path / "exact")
+    summary = fgrpo.recover(run, **search, out=tmp_path / "out")
+    assert (
+        (summary["weight"], summary["temperature"]) == (exact["weight"], exact["temperature"]) == (0.05, 0.5)
+    )
+    assert [trial["samples"] for trial in summary["trials"] if trial["temperature"] == 5] == [64, 64]
+    rows = sum(len(read_rows(path)) for path in (tmp_path / "out").rglob("samples.jsonl"))
+    assert summary["samples_drawn"] == rows < 0.7 * (5 + 3) * summary["problems"] * 128
+    assert fgrpo.recover(run, **search, out=tmp_path / "out") == summary
+    assert "k reached" in fgrpo.report(tmp_path / "out").page.read_text()
+
+
+@pytest.mark.parametrize("engine", ["local", "vllm"])
+def test_a_lora_run_is_blended_by_scaling_its_adapter(
+    model_folder, sums, other_sums, tmp_path, engine, monkeypatch
+):
+    job = {"verifier": starts_low, "max_new_tokens": 1}
+    run = fgrpo.train(
+        model=model_folder, data=sums, **job, steps=4, lr=3e-2, lora_rank=2, out=tmp_path / "run"
+    )
+    opened, written = [], []
+    for owner, name, calls in [(evaluate, "open_sampler", opened), (Blender, "write", written)]:
+        original = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda *a, calls=calls, original=original: calls.append(1) or original(*a)
+        )
+    search = {"weights": [0.3, 0.6], "temperatures": [1], "k": 2, "max_pass1_drop": 100, "data": other_sums}
+    if engine == "vllm":
+        fgrpo.recover(run, **job, **search, engine=engine, vllm_command=COMMAND, out=tmp_path / "out")
+    else:
+        fgrpo.recover(
+            run, **search, verifier="exact_match", exact=True, max_new_tokens=2, out=tmp_path / "out"
+        )
+        fgrpo.blend(model_folder, run, weight=0.6, out=tmp_path / "whole")
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path / "whole"), tiny.tokenizer()
+        for row in read_rows(tmp_path / "out/search/weight-0.6/temperature-1/problems.jsonl"):
+            path = [*tokenizer.encode(row["answer"]), tiny.EOS]
+            logprob = tiny.naive_logprobs(model, tokenizer.encode(row["prompt"]), path).sum().item()
+            assert math.log(row["success"]) == pytest.approx(logprob, abs=1e-4)
+    assert (len(opened), len(written)) == (1, 1 + (engine == "local"))
+    assert (tmp_path / "out/adapter/adapter_model.safetensors").exists()

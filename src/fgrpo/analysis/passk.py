@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -21,10 +22,49 @@ def pass_at_k(n: int, c: int, k: int) -> float:
     return abs(math.expm1(np.log1p(-k / np.arange(n - c + 1, n + 1)).sum()))
 
 
-def pass_curves(samples: np.ndarray, successes: np.ndarray, largest_k: int) -> np.ndarray:
-    """`pass_at_k` of each problem at every k from 1: `[problems, largest_k]`."""
-    left = samples[:, None] - np.arange(largest_k)
-    return 1 - np.cumprod((1 - successes[:, None] / left).clip(min=0), axis=1)
+def pass_curves(
+    samples: np.ndarray, successes: np.ndarray, largest_k: int, max_successes: int | None = None
+) -> np.ndarray:
+    """`pass_at_k` of each problem at every k from 1: `[problems, largest_k]`.
+
+    A problem whose sampling stopped at `max_successes` ends with a success by design. Leaving that one
+    out keeps the estimate unbiased (Girshick, Mosteller and Savage, 1946).
+    """
+    stopped = successes == max_successes
+    drawn = np.arange(largest_k)
+    wrong, left = (samples - successes)[:, None] - drawn, (samples - stopped)[:, None] - drawn
+    return 1 - np.cumprod(wrong.clip(min=0) / left.clip(min=1), axis=1)
+
+
+def stop_at(outcomes: Sequence[bool], max_successes: int | None) -> tuple[int, int]:
+    """Return the samples and the successes up to that many successes, or of all the outcomes."""
+    successes = 0
+    for samples, correct in enumerate(outcomes, 1):
+        successes += correct
+        if successes == max_successes:
+            return samples, successes
+    return len(outcomes), successes
+
+
+@lru_cache(maxsize=4096)
+def chance_unsolved(samples: int, successes: int, first: tuple[int, ...], second: tuple[int, ...]) -> float:
+    """The chance that only the first of two equal models solves a problem, given the totals of both.
+
+    Each model's rule is its most samples and its most successes. All orders of the outcomes that the rules
+    can produce are then equally likely.
+    """
+    orders = {
+        (m, c): ways * _orders(*second).get((samples - m, successes - c), 0)
+        for (m, c), ways in _orders(*first).items()
+    }
+    return sum(ways for (_, c), ways in orders.items() if 0 < c == successes) / sum(orders.values())
+
+
+@lru_cache(maxsize=8)
+def _orders(cap: int, most: int) -> dict[tuple[int, int], int]:
+    """Count the sequences of outcomes with which sampling ends at each number of samples and successes."""
+    stopped = {(m, most): math.comb(m - 1, most - 1) for m in range(most, cap + 1)}
+    return stopped | {(cap, c): math.comb(cap, c) for c in range(min(most, cap + 1))}
 
 
 def exact_pass_at_k(success: np.ndarray, k: int | np.ndarray) -> np.ndarray:

@@ -5,8 +5,9 @@ A benchmark is a matrix `[problems, k]`, and a suite is a list of them, equally 
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import betaincinv, gammaln, nctdtrinc, softmax, stdtrit
@@ -27,6 +28,20 @@ class Estimate:
     low: np.ndarray
     high: np.ndarray
     p_value: np.ndarray | None = None
+
+    def as_json(self, name: str, ks: Iterable[int] | None = None) -> dict[str, Any]:
+        """Return the values under `name`, the `intervals` and any `p_values`, each by k."""
+        columns = {
+            name: self.value,
+            "intervals": np.stack([self.low, self.high], 1),
+            "p_values": self.p_value,
+        }
+        keys = [str(k) for k in ks or range(1, len(self.value) + 1)]
+        return {
+            column: dict(zip(keys, values.tolist(), strict=True))
+            for column, values in columns.items()
+            if values is not None
+        }
 
 
 def mean_interval(suite: Sequence[np.ndarray]) -> Estimate:
@@ -49,11 +64,14 @@ def mean_interval(suite: Sequence[np.ndarray]) -> Estimate:
     return Estimate(value, np.minimum(low, value), np.maximum(high, value))
 
 
-def paired_bootstrap(differences: Sequence[np.ndarray], draws: int = BOOTSTRAPS) -> Estimate:
+def paired_bootstrap(
+    differences: Sequence[np.ndarray], draws: int = BOOTSTRAPS, all_k_at_once: bool = False
+) -> Estimate:
     """A Bayesian bootstrap over problems, of each problem's difference between two models.
 
     Half a problem is added at plus and at minus the largest difference, for cases that a small set may miss.
     Without that, three lost problems and none gained would look certain.
+    With `all_k_at_once`, the result is a simultaneous band, which holds the whole curve in 95% of cases.
     """
     rng = np.random.default_rng(0)
     means = []
@@ -63,7 +81,15 @@ def paired_bootstrap(differences: Sequence[np.ndarray], draws: int = BOOTSTRAPS)
         rows = np.vstack([values, extreme, -extreme])
         prior = np.r_[np.ones(len(values)), [_UNSEEN / len(differences)] * 2]
         means.append(np.vstack([rng.dirichlet(prior, 500) @ rows for _ in range(draws // 500)]))
-    return _from_draws(np.mean([values.mean(0) for values in differences], 0), np.mean(means, 0))
+    value, drawn = np.mean([values.mean(0) for values in differences], 0), np.mean(means, 0)
+    return _from_draws(value, drawn, _simultaneous_tails(drawn) if all_k_at_once else TAILS)
+
+
+def _simultaneous_tails(draws: np.ndarray) -> tuple[float, float]:
+    """Return the quantiles between which 95% of the drawn curves stay at every k (Besag et al., 1995)."""
+    ranks = draws.argsort(0).argsort(0) / (len(draws) - 1)
+    tail = float(np.quantile(np.minimum(ranks, 1 - ranks).min(1), 2 * TAILS[0]))
+    return tail, 1 - tail
 
 
 def subsampled(
@@ -140,8 +166,14 @@ def crossover(difference: np.ndarray) -> int | None:
     return int(start) + 1 if start < len(difference) else None
 
 
-def _from_draws(value: np.ndarray, draws: np.ndarray) -> Estimate:
-    low, high = np.quantile(draws, TAILS, axis=0)
+def k_ranges(holds: np.ndarray) -> list[list[int]]:
+    """Return the first and last k of each stretch in which something holds, given that at k = 1, 2, 3..."""
+    edges = np.flatnonzero(np.diff(np.r_[False, holds, False])).reshape(-1, 2)
+    return [[int(start) + 1, int(stop)] for start, stop in edges]
+
+
+def _from_draws(value: np.ndarray, draws: np.ndarray, tails: Sequence[float] = TAILS) -> Estimate:
+    low, high = np.quantile(draws, tails, axis=0)
     beyond = np.minimum((draws <= 1e-12).sum(0), (draws >= -1e-12).sum(0))
     p_value = np.minimum(1, 2 * (beyond + 1) / (len(draws) + 1))
     return Estimate(value, np.minimum(low, value), np.maximum(high, value), p_value)

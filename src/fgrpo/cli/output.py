@@ -1,10 +1,13 @@
 """Print results to stdout, and errors and logs to stderr, all with control characters escaped."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from fgrpo.errors import printable
+from fgrpo.runtime.budget import describe
 from fgrpo.runtime.progress import console
 
 
@@ -12,6 +15,10 @@ def print_paths(**paths: object) -> None:
     """Print a blank line, and then each path after its label."""
     width = max(map(len, paths)) + 1
     print("", *(f"{label + ':':<{width}} {one_line(str(path))}" for label, path in paths.items()), sep="\n")
+
+
+def print_budget(budget: dict[str, Any], as_json: bool = False) -> None:
+    print(json.dumps(budget) if as_json else printable(describe(budget)))
 
 
 def one_line(text: str) -> str:

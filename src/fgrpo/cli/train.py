@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fgrpo.cli.flags import Switch, with_flags
-from fgrpo.cli.output import one_line, print_paths, quiet
+from fgrpo.cli.output import one_line, print_budget, print_paths, quiet
 from fgrpo.integrations.verl_export.overrides import EXPORTED
 from fgrpo.reporting.publish import PAGE, publish
 from fgrpo.runtime.distributed import distributed_from_env
@@ -24,7 +24,9 @@ _HELP = {
 
 
 @with_flags(*TRAIN_SECTIONS)
-def train(recipe: Path | None = None, /, *, resume: Switch = False, **settings: Any) -> None:
+def train(
+    recipe: Path | None = None, /, *, resume: Switch = False, dry_run: Switch = False, **settings: Any
+) -> None:
     """Train a model with GRPO, DAPO, CISPO or GSPO and the focal weight.
 
     --model, --data and --out are needed, as flags or in the recipe.
@@ -32,12 +34,16 @@ def train(recipe: Path | None = None, /, *, resume: Switch = False, **settings: 
     Args:
         recipe: A YAML file of settings, under the flags' names. Flags override it.
         resume: Continue the run in --out from its newest checkpoint.
+        dry_run: Check the settings, data and verifier, and say how much may be sampled. No weights load.
     """
     with quiet():  # a mistake is reported before the wait for torch, and the rest is said once, later
         resolve_settings(recipe, settings, resume)
 
     from fgrpo.training import run
 
+    if dry_run:
+        print_budget(run.train(recipe, resume=resume, dry_run=True, **settings))
+        return
     result = run.train(recipe, resume=resume, **settings)
     if distributed_from_env().is_main:
         print(publish([result.out], result.out / PAGE))
@@ -46,19 +52,23 @@ def train(recipe: Path | None = None, /, *, resume: Switch = False, **settings: 
 
 
 @with_flags(SweepSettings, *TRAIN_SECTIONS)
-def sweep(study: Path, /, **settings: Any) -> None:
+def sweep(study: Path, /, *, dry_run: Switch = False, **settings: Any) -> None:
     """Train several arms over several seeds from one starting model, and compare them.
 
     The same command continues a study, and adds any new seeds or arms to it.
 
     Args:
         study: A recipe with `arms` or a `grid`. Flags override its shared settings.
+        dry_run: Check the settings, data and verifier, and say how much may be sampled. No weights load.
     """
     resolved = read_study(study, settings)
 
     from fgrpo.study import sweep
 
-    sweep.run_study(resolved)
+    result = sweep.run_study(resolved, dry_run)
+    if dry_run:
+        print_budget(result)
+        return
     print(publish([resolved.folder], resolved.folder / PAGE))
     print_paths(Report=resolved.folder / PAGE)
 

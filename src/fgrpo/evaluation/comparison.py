@@ -6,8 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from fgrpo.analysis.passk import pass_at_k
-from fgrpo.analysis.statistics import Estimate, crossover, paired_bootstrap, subsampled, subsampling_test
+from fgrpo.analysis.passk import chance_unsolved, pass_at_k
+from fgrpo.analysis.statistics import (
+    Estimate,
+    crossover,
+    k_ranges,
+    paired_bootstrap,
+    subsampled,
+    subsampling_test,
+)
 from fgrpo.config import MAY_CHANGE, Affects
 from fgrpo.evaluation.settings import EvalSettings, is_text_only
 from fgrpo.evaluation.store import Benchmark, Evaluation, Tally, TemporalBenchmark
@@ -30,14 +37,45 @@ class Pair:
     def temporal(self) -> bool:
         return isinstance(self.base, TemporalBenchmark) or isinstance(self.other, TemporalBenchmark)
 
+    @property
+    def stopped_early(self) -> bool:
+        return bool(self.base.max_successes or self.other.max_successes)
+
+    @property
+    def counts_lost(self) -> bool:
+        """A checkpoint that a search dropped has too few samples to say which problems it cannot solve."""
+        return not (self.temporal or (self.stopped_early and self.base.largest_k != self.other.largest_k))
+
 
 @dataclass(frozen=True)
 class Comparison:
     problems: int
     difference: Estimate  # at k = 1, 2, 3..., with the bootstrap over problems
-    crossover: int | None  # the k from which that interval stays below 0
+    band: Estimate  # the same, valid for all k at once
     tested_ks: list[int]  # the k of the paper's subsampling test; empty if that does not apply
     test: Estimate | None  # at those k
+
+    @property
+    def crossover(self) -> int | None:
+        """The k from which the band stays below 0."""
+        return crossover(self.band.high)
+
+    @property
+    def ahead(self) -> list[list[int]]:
+        return k_ranges(self.band.low > 1e-12)
+
+    @property
+    def behind(self) -> list[list[int]]:
+        return k_ranges(self.band.high < -1e-12)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "problems": self.problems,
+            **self.difference.as_json("change"),
+            "band": self.band.as_json("change")["intervals"],
+            **{name: getattr(self, name) for name in ("ahead", "behind", "crossover")},
+            "subsampling_test": self.test and self.test.as_json("change", self.tested_ks),
+        }
 
 
 @dataclass(frozen=True)
@@ -61,16 +99,19 @@ def headline_ks(largest: int) -> list[int]:
 
 def compare(pairs: Sequence[Pair]) -> Comparison:
     largest = min(side.largest_k for p in pairs for side in (p.base, p.other))
-    difference = paired_bootstrap(
-        [p.other.curves(largest, p.keys) - p.base.curves(largest, p.keys) for p in pairs]
+    changes = [p.other.curves(largest, p.keys) - p.base.curves(largest, p.keys) for p in pairs]
+    # The paper draws 256 of 1,024, which needs all of each problem's samples.
+    size = (
+        0
+        if any(p.base.exact or p.other.exact or p.temporal or p.stopped_early for p in pairs)
+        else largest // 4
     )
-    # The paper draws 256 of 1,024.
-    size = 0 if any(p.base.exact or p.other.exact or p.temporal for p in pairs) else largest // 4
     ks, test = headline_ks(size) if size else [], None
     if size:
         base = subsampled([p.base.counts(p.keys) for p in pairs], size, ks, seed=0)
         test = subsampling_test(base, subsampled([p.other.counts(p.keys) for p in pairs], size, ks, seed=1))
-    return Comparison(sum(len(p.keys) for p in pairs), difference, crossover(difference.high), ks, test)
+    difference, band = paired_bootstrap(changes), paired_bootstrap(changes, all_k_at_once=True)
+    return Comparison(sum(len(p.keys) for p in pairs), difference, band, ks, test)
 
 
 def lost_and_gained(paired: Pair) -> LostAndGained:
@@ -80,6 +121,8 @@ def lost_and_gained(paired: Pair) -> LostAndGained:
     gained = sorted((p for p in both if is_solved(p[1]) and not is_solved(p[0])), key=lambda p: -_rate(p[1]))
     if paired.base.exact or paired.other.exact:
         return LostAndGained(lost, gained, None)
+    if paired.stopped_early:
+        return LostAndGained(lost, gained, _lost_by_chance_stopping_early(paired))
     # The chance that shuffling a problem's samples between the models gives the other one no success.
     probs = [
         1 - pass_at_k(a.samples + b.samples, a.successes + b.successes, b.samples)
@@ -87,6 +130,15 @@ def lost_and_gained(paired: Pair) -> LostAndGained:
         if a.successes + b.successes
     ]
     return LostAndGained(lost, gained, float(np.sum(probs)))
+
+
+def _lost_by_chance_stopping_early(paired: Pair) -> float:
+    total = 0.0
+    for key in paired.keys:
+        sides = [(side, side.tallies[key]) for side in (paired.base, paired.other)]
+        rules = [(b.max_samples, b.max_successes) if b.max_successes else (t.samples,) * 2 for b, t in sides]
+        total += chance_unsolved(sum(t.samples for _, t in sides), sum(t.successes for _, t in sides), *rules)
+    return total
 
 
 def obstacle(base: Evaluation, other: Evaluation, paired: Pair) -> str | None:
@@ -157,7 +209,7 @@ def _benchmark_mismatches(benchmark: Benchmark, paired: Pair | None) -> list[str
     notes = []
     if not len(paired.keys) == len(paired.base.tallies) == len(paired.other.tallies):
         notes.append(f"only the {len(paired.keys)} problems that both have are compared")
-    if paired.base.largest_k != paired.other.largest_k:
+    if paired.counts_lost and paired.base.largest_k != paired.other.largest_k:
         notes.append(
             f"k goes up to {paired.other.largest_k} instead of {paired.base.largest_k}, which biases the "
             "counts of lost and gained problems"

@@ -104,6 +104,11 @@ def forgetting(evaluation: Path, **values: Any) -> dict[str, Any]:
         raise InputError(
             f"{evaluation} has rollouts of several turns, and `forgetting` takes only single ones."
         )
+    if source.get("max_successes"):
+        raise InputError(
+            f"{evaluation} stopped at {source['max_successes']} successes, so hard problems have too large "
+            "a share of its correct samples. Extend it by running its command without --max-successes."
+        )
     if not (evaluation / store.SAMPLES).exists():
         raise InputError(f"{evaluation} holds no samples. Make some with `fgrpo eval`.")
     record = {

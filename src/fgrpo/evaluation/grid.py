@@ -4,14 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from fgrpo.evaluation.selection import Candidate, Selection, nearest_first, select, split_keys
+from fgrpo.analysis.statistics import Estimate, paired_bootstrap
+from fgrpo.evaluation.selection import Candidate, Selection, nearest_first, reach, select, split_keys
 from fgrpo.evaluation.store import SUMMARY, Benchmark, Evaluation, Tally, TemporalBenchmark, read_evaluation
-from fgrpo.evaluation.summary import summarise_evaluation
 from fgrpo.storage.folders import read_config
 from fgrpo.storage.labels import number_name
-from fgrpo.storage.upgrade import FORMAT_VERSION
 
 KIND = "evaluation grid"
 
@@ -34,6 +32,12 @@ class BestScores:
     fixed: dict[str, Selection]
     best: dict[str, Selection]  # also has the best checkpoint of each run
     tuned: list[str]  # the labels that had something to choose among
+
+    def change(self, label: str, base: str) -> Estimate:
+        """Return the paired change at k = 1, 2, 3..., with both at their best for each k."""
+        largest = min(len(self.best[name].chosen) for name in (label, base))
+        pairs = zip(self.best[label].curves, self.best[base].curves, strict=True)
+        return paired_bootstrap([own[:, :largest] - other[:, :largest] for own, other in pairs])
 
 
 def evaluation_folder(grid: Path, model: str, temperature: float) -> Path:
@@ -87,31 +91,15 @@ def best_scores(
     if min(map(len, common)) <= (validation or 1):
         return None
     splits = [split_keys(keys, validation) for keys in common]
-    largest = min(benchmark.largest_k for benchmarks in found.values() for benchmark in benchmarks)
 
     def selections(among: Mapping[str, list[Candidate]]) -> dict[str, Selection]:
         return {
-            label: select({c: found[c] for c in group}, splits, largest) for label, group in among.items()
+            label: select({c: found[c] for c in group}, splits, max(reach(found[c]) for c in group))
+            for label, group in among.items()
         }
 
     set_aside, reported = (sum(map(len, keys)) for keys in zip(*splits, strict=True))
     return BestScores(reported, set_aside, selections(fixed), selections(groups), tuned)
-
-
-def summarise_grid(folder: Path) -> dict[str, Any]:
-    models, config = read_grid(folder), read_config(folder)
-    summary: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": KIND, "models": {}, "best": {}}
-    for label, model in models.items():
-        summaries = {number_name(t): summarise_evaluation(e) for t, e in model.by_temperature.items()}
-        summary["models"][label] = {"temperatures": summaries}
-    for scope, members in next(iter(models.values())).fixed.scopes.items() if models else ():
-        if scores := best_scores(models, members, config["validation"]):
-            summary["best"][scope] = {
-                "problems": scores.problems,
-                "validation_problems": scores.validation_problems,
-                "models": {label: selection.as_json() for label, selection in scores.best.items()},
-            }
-    return summary
 
 
 def _runs(models: Mapping[str, Model]) -> dict[str, list[str]]:
@@ -142,7 +130,10 @@ def _temporal(checkpoints: Sequence[Evaluation]) -> Evaluation:
         totals = sum((part.totals for part in parts), Counter[str]())
         for count in ("left_out", "lower_bounds", "trained_on"):  # of problems, which the parts share
             totals[count] = newest.totals[count]
-        benchmarks[name] = TemporalBenchmark(tallies, totals, newest.reasons, newest.longest, parts)
+        most = min(filter(None, (part.max_successes for part in parts)), default=None)
+        benchmarks[name] = TemporalBenchmark(
+            tallies, totals, newest.reasons, newest.longest, most, reach(parts), parts
+        )
     return Evaluation(
         checkpoints[0].folder, {**checkpoints[0].config, "model": None, "seed": None}, benchmarks
     )

@@ -27,6 +27,10 @@ class Problems(NamedTuple):
     benchmarks: Benchmarks
     longest_completion: int | None  # in tokens, if every benchmark has such a bound
 
+    @property
+    def size(self) -> int:
+        return sum(not problem.fault for listed in self.benchmarks.values() for problem in listed)
+
 
 def load_evaluated(settings: EvalSettings, begun: bool = False) -> Problems:
     columns, verifier, limit = settings.section(ReadSettings), settings.verifier, settings.limit

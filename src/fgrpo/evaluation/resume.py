@@ -15,7 +15,7 @@ from fgrpo.data.manifest import difference
 from fgrpo.data.problem import Problem
 from fgrpo.errors import InputError
 from fgrpo.evaluation import store
-from fgrpo.evaluation.sampling import VerifierHealth
+from fgrpo.evaluation.health import VerifierHealth
 from fgrpo.evaluation.settings import EvalSettings, is_text_only
 from fgrpo.model.source import weights_fingerprint
 from fgrpo.redaction import redacted
@@ -200,6 +200,8 @@ def open_evaluation(
     # The content of the data is compared, and not its name.
     with open_output_dir(folder, store.KIND, settings, read_stored, records, free=["data"]) as stored:
         config["samples"] = max(settings.samples, stored["samples"] if stored else 0)
+        if settings.exact:
+            config["max_successes"] = None
         yield folder, config | grading_record(settings.verifier) | isolation_record(settings, folder), stored
 
 
@@ -215,14 +217,20 @@ def _other_problems(folder: Path, benchmarks: Mapping[str, Sequence[Problem]]) -
     )
 
 
-def stored_indices(folder: Path) -> dict[tuple[str, str], set[int]]:
-    """Return the indices of the samples that a folder holds, by benchmark and problem id."""
-    indices = defaultdict(set)
+def stored_verdicts(folder: Path) -> dict[tuple[str, str], dict[int, bool]]:
+    """Return whether each sample that a folder holds is correct, by benchmark and problem id, and index."""
+    verdicts: dict[tuple[str, str], dict[int, bool]] = defaultdict(dict)
     counter = store.SampleCounter()  # only so that damage is found before any sample is paid for
     with store.explain_damage(folder):
         for _, row in scan_rows(folder / store.PROBLEMS):
             counter.add_problem(row)
         for _, row in scan_rows(folder / store.SAMPLES):
             counter.add_sample(row)
-            indices[row["benchmark"], row["problem_id"]].add(row["index"])
-    return indices
+            verdicts[row["benchmark"], row["problem_id"]][row["index"]] = bool(row["correct"])
+    return verdicts
+
+
+def while_extending(config: Row, stored: Row | None) -> dict[str, Any]:
+    """Return the config of unfinished work. Its samples follow the stricter rule, and are read by that."""
+    rules = [own["max_successes"] for own in (config, stored) if own and own.get("max_successes")]
+    return {**config, "max_successes": min(rules, default=None)}

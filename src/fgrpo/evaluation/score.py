@@ -17,8 +17,8 @@ from fgrpo.data.settings import ReadSettings
 from fgrpo.data.sources import source_name
 from fgrpo.errors import InputError
 from fgrpo.evaluation import store
+from fgrpo.evaluation.health import VerifierHealth
 from fgrpo.evaluation.resume import Stale, grading_record, isolation_record, stale_verdicts, with_verdict
-from fgrpo.evaluation.sampling import VerifierHealth
 from fgrpo.evaluation.settings import ScoreSettings
 from fgrpo.evaluation.summary import write_summary
 from fgrpo.rollout.rollout import Rollout

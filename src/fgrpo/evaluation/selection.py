@@ -31,14 +31,11 @@ class Selection:
     curves: list[np.ndarray]  # for each benchmark, `[reported problems, k]` under that k's choice
 
     def as_json(self) -> dict[str, Any]:
-        estimate, ks = mean_interval(self.curves), [str(k + 1) for k in range(len(self.chosen))]
-        columns = {
-            "pass_at_k": estimate.value.tolist(),
-            "intervals": np.stack([estimate.low, estimate.high], 1).tolist(),
-            "model": [chosen.label for chosen in self.chosen],
-            "temperature": [chosen.temperature for chosen in self.chosen],
+        choices = {str(k): chosen for k, chosen in enumerate(self.chosen, 1)}
+        return mean_interval(self.curves).as_json("pass_at_k") | {
+            "model": {k: chosen.label for k, chosen in choices.items()},
+            "temperature": {k: chosen.temperature for k, chosen in choices.items()},
         }
-        return {name: dict(zip(ks, values, strict=True)) for name, values in columns.items()}
 
 
 def split_keys(keys: Collection[str], validation: int | None) -> Split:
@@ -67,12 +64,27 @@ def mean_curve(
     return np.mean([benchmark.curves(largest, own).mean(0) for benchmark, own in pairs], 0)
 
 
+def reach(benchmarks: Sequence[Benchmark]) -> int:
+    """Return the largest k that all of them have."""
+    return min(benchmark.largest_k for benchmark in benchmarks)
+
+
+def padded_curve(
+    benchmarks: Sequence[Benchmark], largest: int, keys: Sequence[Sequence[str]] = ()
+) -> np.ndarray:
+    """Return `mean_curve`, with a score that cannot win at each k that the samples do not reach."""
+    own = min(largest, reach(benchmarks))
+    return np.pad(mean_curve(benchmarks, own, keys), (0, largest - own), constant_values=-1)
+
+
 def choose(
     candidates: Mapping[Option, Sequence[Benchmark]], splits: Sequence[Split], largest: int
 ) -> list[Option]:
-    """Return the best candidate on the validation problems for k = 1, 2, 3..."""
+    """Return the best candidate on the validation problems for k = 1, 2, 3..., of those that reach that k."""
     keys = [split.validation for split in splits]
-    return best_for_each_k({option: mean_curve(found, largest, keys) for option, found in candidates.items()})
+    return best_for_each_k(
+        {option: padded_curve(found, largest, keys) for option, found in candidates.items()}
+    )
 
 
 def select(
@@ -82,7 +94,7 @@ def select(
     chosen = choose(candidates, splits, largest)
     curves = [np.empty((len(split.reported), largest)) for split in splits]
     for candidate in set(chosen):
-        ks = np.array([candidate == other for other in chosen])
+        ks = np.flatnonzero([candidate == other for other in chosen])
         for curve, benchmark, split in zip(curves, candidates[candidate], splits, strict=True):
-            curve[:, ks] = benchmark.curves(largest, split.reported)[:, ks]
+            curve[:, ks] = benchmark.curves(ks[-1] + 1, split.reported)[:, ks]
     return Selection(chosen, curves)

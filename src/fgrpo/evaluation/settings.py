@@ -1,7 +1,8 @@
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fgrpo.config import Affects, Holds, Settings
 from fgrpo.data.settings import ColumnSettings
@@ -15,6 +16,8 @@ from fgrpo.rollout.settings import (
 )
 from fgrpo.verifiers.settings import VerifierSettings
 
+SEARCH_SUCCESSES = 8  # where a search stops sampling a problem, unless the user has set max_successes
+
 
 class EvalJob(Settings):
     """Evaluation"""
@@ -27,6 +30,8 @@ class EvalJob(Settings):
     """The evaluation's folder. If it holds this evaluation already, that is continued."""
     samples: Annotated[int, Affects.OUTPUT] = Field(16, ge=1)
     """Samples per problem, which is also the largest k."""
+    max_successes: Annotated[int | None, Affects.OUTPUT] = Field(None, ge=2)
+    """Stop sampling a problem at this many correct samples, such as 8. pass@k stays unbiased."""
     limit: Annotated[int | None, Affects.PROBLEMS] = Field(None, ge=1)
     """Evaluate only the first N problems of each benchmark."""
     seed: Annotated[int, Affects.START] = Field(0, ge=0, lt=2**32)
@@ -55,10 +60,40 @@ class GridSettings(Settings):
     """Evaluate the checkpoints, and also report pass@k with the k samples shared among them."""
     validation: int | None = Field(None, ge=1)
     """How many problems of each benchmark make those choices, unreported. The default is a quarter."""
+    exhaustive: bool | None = None
+    """Give every temperature and checkpoint all samples, and not only those that can still be the best."""
+
+
+class GateSettings(Settings):
+    """Gate"""
+
+    max_drop: list[str] = Field(default_factory=list)
+    """Exit with status 3 if a model is shown to be more than POINTS below the first, as in pass@256=2."""
+
+    @field_validator("max_drop")
+    @classmethod
+    def _well_formed(cls, limits: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"pass@[1-9]\d*=\d?\d(\.\d+)?", limit) for limit in limits):
+            raise ValueError("must be pass@K=POINTS, with POINTS from 0 to below 100, as in pass@256=2")
+        return limits
+
+    @property
+    def limits(self) -> list[tuple[int, float]]:
+        """Each k, with the points that pass@k may drop."""
+        parts = (limit.removeprefix("pass@").split("=") for limit in self.max_drop)
+        return [(int(k), float(points)) for k, points in parts]
 
 
 EVAL_SECTIONS = (
-    *(EvalFlags, GridSettings, SamplingSettings, DecodingSettings, PromptSettings, ToolSettings),
+    *(
+        EvalFlags,
+        GridSettings,
+        GateSettings,
+        SamplingSettings,
+        DecodingSettings,
+        PromptSettings,
+        ToolSettings,
+    ),
     *(EngineSettings, EndpointSettings, RuntimeSettings, ColumnSettings, VerifierSettings),
 )
 

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fgrpo.analysis.passk import exact_pass_at_k, pass_curves, temporal_pass_curves
+from fgrpo.analysis.passk import exact_pass_at_k, pass_curves, stop_at, temporal_pass_curves
 from fgrpo.data.benchmarks import SUITES
 from fgrpo.data.manifest import digest
 from fgrpo.data.problem import Messages, Problem
@@ -71,8 +72,9 @@ def sample_rows(benchmark: str, group: Group) -> list[dict[str, Any]]:
     return [sample_row(benchmark, group.problem, *sample) for sample in samples]
 
 
-def failure_row(benchmark: str, problem: Problem, samples: int, error: str) -> dict[str, Any]:
-    return {"benchmark": benchmark, "problem_id": problem.id, "samples": samples, "error": error}
+def failure_row(benchmark: str, problem: Problem, indices: Sequence[int], error: str) -> dict[str, Any]:
+    place = {"benchmark": benchmark, "problem_id": problem.id}
+    return place | {"samples": len(indices), "error": error, "indices": list(indices)}
 
 
 @dataclass
@@ -88,6 +90,13 @@ class Tally:
     votes: Counter[int] = field(default_factory=Counter)
     right_votes: Counter[int] = field(default_factory=Counter)
     read_as: Mapping[str, Any] = field(default_factory=dict)  # its own verifier and tolerance
+    # Only if sampling stops early: each sample's verdict by its index, or None if its request failed.
+    verdicts: dict[int, bool | None] = field(default_factory=dict)
+
+    def outcomes(self) -> list[bool]:
+        """Return the verdicts up to the first gap. Later samples may be there because they are short."""
+        in_order = map(self.verdicts.get, takewhile(self.verdicts.__contains__, count()))
+        return [correct for correct in in_order if correct is not None]
 
     @property
     def majority(self) -> float:
@@ -103,6 +112,8 @@ class Benchmark:
     totals: Counter[str] = field(default_factory=Counter)
     reasons: dict[str, str] = field(default_factory=dict)  # the first `failure`, `error` and `fault`
     longest: int = 0  # of the completions and listed solutions, in tokens
+    max_successes: int | None = None  # if sampling stopped there,
+    max_samples: int = 0  # or else here
 
     @property
     def exact(self) -> bool:
@@ -110,9 +121,23 @@ class Benchmark:
 
     @property
     def largest_k(self) -> int:
-        return (
-            EXACT_UP_TO if self.exact else min((tally.samples for tally in self.tallies.values()), default=0)
-        )
+        if self.exact:
+            return EXACT_UP_TO
+        return self.max_samples or min((tally.samples for tally in self.tallies.values()), default=0)
+
+    def on(self, keys: Iterable[str], samples: int) -> "Benchmark":
+        """Keep these problems. If sampling stopped early, apply its rule to them, up to so many `samples`.
+
+        A problem that has not ended lowers that limit for all, since the estimate needs one rule.
+        """
+        tallies, most = {key: self.tallies[key] for key in keys}, self.max_successes
+        if not most:
+            return replace(self, tallies=tallies)
+        outcomes = {key: found for key, tally in tallies.items() if (found := tally.outcomes())}
+        limit = min([samples, *(len(found) for found in outcomes.values() if sum(found) < most)])
+        counts = {key: stop_at(found[:limit], most) for key, found in outcomes.items()}
+        tallies = {key: replace(tallies[key], samples=n, successes=c) for key, (n, c) in counts.items()}
+        return replace(self, tallies=tallies, max_samples=limit if tallies else 0)
 
     def counts(self, keys: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Return each problem's number of samples and of successes."""
@@ -127,7 +152,7 @@ class Benchmark:
         if self.exact:
             success = np.array([self.tallies[key].exact for key in keys])
             return exact_pass_at_k(success[:, None], np.arange(1, largest_k + 1))
-        return pass_curves(*self.counts(keys), largest_k)
+        return pass_curves(*self.counts(keys), largest_k, self.max_successes)
 
 
 @dataclass
@@ -164,7 +189,11 @@ class Evaluation:
 class SampleCounter:
     """Counts rows into tallies, whether they were just graded or are being read from disk."""
 
-    def __init__(self, problem_rows: Iterable[Mapping[str, Any]] = ()) -> None:
+    def __init__(
+        self, problem_rows: Iterable[Mapping[str, Any]] = (), config: Mapping[str, Any] | None = None
+    ) -> None:
+        self._max_successes = config.get("max_successes") if config else None
+        self._samples = config.get("samples", 0) if config else 0
         self._benchmarks: dict[str, Benchmark] = {}
         self._by_id: dict[tuple[str, str], Tally | None] = {}  # None for a problem that is left out
         for row in problem_rows:
@@ -194,6 +223,8 @@ class SampleCounter:
         benchmark = self._benchmarks[row["benchmark"]]
         if not (tally := self._by_id[row["benchmark"], row["problem_id"]]):
             return
+        if self._samples and row["index"] >= self._samples and not self._max_successes:
+            return  # a search drew it, for some problems only
         benchmark.reasons = {key: row[key] for key in ("failure", "error") if key in row} | benchmark.reasons
         totals = benchmark.totals
         if row["correct"] is None:
@@ -202,23 +233,29 @@ class SampleCounter:
         tally.samples += 1
         tally.successes += row["correct"]
         tally.examples.setdefault(row["correct"], offset)
-        if "extracted" in row:
+        if self._max_successes:
+            tally.verdicts[row["index"]] = row["correct"]
+        elif "extracted" in row:
             tally.votes[hash(row["extracted"])] += 1
             tally.right_votes[hash(row["extracted"])] += row["correct"]
         totals["samples"] += 1
         totals["successes"] += row["correct"]
         totals["truncated"] += not row["finished"]
         totals["verifier_failures"] += "failure" in row
-        totals.update(row.get("scores"))
-        if length := row.get("completion_tokens") or len(row.get("tokens", ())):
-            totals.update(tokens=length, samples_with_tokens=1)
-            benchmark.longest = max(benchmark.longest, length)
+        length = row.get("completion_tokens") or len(row.get("tokens", ()))
+        benchmark.longest = max(benchmark.longest, length)
+        # Means take only the samples that every problem gets, or hard problems would outweigh the others.
+        if not self._max_successes or row["index"] < min(self._max_successes, self._samples):
+            totals.update(row.get("scores"))
+            totals.update(tokens=length, samples_with_tokens=int(length > 0))
 
     def add_failures(self, rows: Iterable[Mapping[str, Any]]) -> None:
         for row in rows:
             benchmark = self._benchmarks[row["benchmark"]]
             benchmark.totals["missing_samples"] += row["samples"]
             benchmark.reasons.setdefault("error", row["error"])
+            if self._max_successes and (tally := self._by_id[row["benchmark"], row["problem_id"]]):
+                tally.verdicts = dict.fromkeys(row["indices"]) | tally.verdicts
 
     def progress(self) -> dict[str, Any]:
         """Return the number of graded samples so far, and the share of them that is correct."""
@@ -232,8 +269,9 @@ class SampleCounter:
         result = {}
         for name, benchmark in self._benchmarks.items():
             kept = {key: t for key, t in benchmark.tallies.items() if t.samples or t.exact is not None}
-            totals = benchmark.totals + Counter(left_out=len(benchmark.tallies) - len(kept))
-            result[name] = Benchmark(kept, totals, benchmark.reasons, benchmark.longest)
+            found = replace(benchmark, max_successes=self._max_successes).on(kept, self._samples)
+            left_out = Counter(left_out=len(benchmark.tallies) - len(found.tallies))
+            result[name] = replace(found, totals=benchmark.totals + left_out)
         return result
 
 
@@ -241,7 +279,7 @@ def read_evaluation(folder: Path) -> Evaluation:
     config = read_config(folder)
     if config["kind"] != KIND:
         raise InputError(f"{folder} is not an evaluation. Make one with `fgrpo eval` or `fgrpo score`.")
-    counter = SampleCounter()
+    counter = SampleCounter(config=config)
     with explain_damage(folder):
         for span, row in scan_rows(folder / PROBLEMS):
             counter.add_problem(row, span.start)

@@ -32,10 +32,10 @@ def summarise_evaluation(evaluation: Evaluation) -> dict[str, Any]:
     return summary
 
 
-def write_summary(evaluation: Evaluation) -> dict[str, Any]:
+def write_summary(evaluation: Evaluation, warn: bool = True) -> dict[str, Any]:
     """Write the summary of a finished evaluation, and warn about whatever limits its scores."""
     summary = summarise_evaluation(evaluation)
-    for name, figures in summary["benchmarks"].items():
+    for name, figures in summary["benchmarks"].items() if warn else ():
         for sentence in describe_limits(figures):
             log.warning("%s: %s", name, sentence)
     if not summary["benchmarks"]:
@@ -50,7 +50,7 @@ def write_summary(evaluation: Evaluation) -> dict[str, Any]:
 
 def describe_limits(figures: Mapping[str, Any]) -> list[str]:
     """Return a sentence on each thing that limits a score. The terminal and the page show the same ones."""
-    reasons, samples = figures["reasons"], figures["problems"] * (figures["samples"] or 0)
+    reasons, samples = figures["reasons"], figures["samples_drawn"]
     sentences = {
         "missing_samples": f"samples are missing, and do not count as wrong: {reasons.get('error')}",
         "verifier_failures": f"samples count as wrong, since the verifier failed: {reasons.get('failure')}",
@@ -80,12 +80,12 @@ def _figures(benchmarks: Sequence[Benchmark]) -> dict[str, Any]:
         )
         majority = {"value": float(voted.value[0]), "interval": [float(voted.low[0]), float(voted.high[0])]}
     tokens, counted = (sum(b.totals[name] for b in benchmarks) for name in ("tokens", "samples_with_tokens"))
-    ks = [str(k) for k in range(1, largest + 1)]
     return {
         "problems": sum(len(benchmark.tallies) for benchmark in benchmarks),
         "samples": None if benchmarks[0].exact else largest,
-        "pass_at_k": dict(zip(ks, passes.value.tolist(), strict=True)),
-        "intervals": dict(zip(ks, np.stack([passes.low, passes.high], 1).tolist(), strict=True)),
+        "max_successes": benchmarks[0].max_successes,
+        "samples_drawn": sum(benchmark.totals["samples"] for benchmark in benchmarks),
+        **passes.as_json("pass_at_k"),
         "majority": majority,
         "mean_tokens": tokens / counted if counted else None,
         **{name: sum(benchmark.totals[name] for benchmark in benchmarks) for name in COUNTS},

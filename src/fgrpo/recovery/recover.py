@@ -8,6 +8,7 @@ from typing import Any
 
 from fgrpo.data.manifest import digest
 from fgrpo.errors import InputError
+from fgrpo.evaluation.budget import check_evaluation, describe_savings, evaluation_item
 from fgrpo.evaluation.evaluate import Evaluator
 from fgrpo.evaluation.exact import exact_obstacle
 from fgrpo.evaluation.grid import evaluation_folder
@@ -15,14 +16,17 @@ from fgrpo.evaluation.inheritance import inherited, kept
 from fgrpo.evaluation.problems import Problems, limit_is_a_guess, load_evaluated, with_limit, without_trained
 from fgrpo.evaluation.resume import describe_problems, has_longer_limits
 from fgrpo.evaluation.selection import split_keys
-from fgrpo.evaluation.settings import EvalSettings
+from fgrpo.evaluation.settings import SEARCH_SUCCESSES, EvalSettings
 from fgrpo.evaluation.store import EXACT_UP_TO, SUMMARY
 from fgrpo.model.loading import read_model_files
 from fgrpo.model.source import owning_run, refuse_unfinished_run, weights_fingerprint
+from fgrpo.recovery.adapter import scalable_adapter
 from fgrpo.recovery.blend import Blender
-from fgrpo.recovery.search import BlendSearch, weight_name
+from fgrpo.recovery.blends import Blends, weight_name
+from fgrpo.recovery.search import SEARCH_LOG, BlendSearch, search_points
 from fgrpo.recovery.settings import KIND, RecoverySettings
 from fgrpo.recovery.summary import summarise_recovery
+from fgrpo.runtime.budget import announce, counted
 from fgrpo.runtime.distributed import distributed_from_env
 from fgrpo.runtime.fingerprints import code_fingerprint
 from fgrpo.runtime.signals import handle_sigterm
@@ -30,6 +34,7 @@ from fgrpo.runtime.user_code import PYTHON_OBJECT_PREFIX
 from fgrpo.storage.files import discard, write_json, write_rows
 from fgrpo.storage.folders import (
     Record,
+    check_kind,
     is_of_kind,
     open_output_dir,
     read_config,
@@ -45,15 +50,14 @@ from fgrpo.verifiers.verdict import GRADER_VERSION
 
 log = logging.getLogger(__name__)
 
-_SEARCH = "search.jsonl"
-
 
 @handle_sigterm()
-def recover(trained: str | PathLike[str], **settings: Any) -> dict[str, Any]:
+def recover(trained: str | PathLike[str], *, dry_run: bool = False, **settings: Any) -> dict[str, Any]:
     """Search blend weights and temperatures, and write the best to `out/model`, as `fgrpo recover` does.
 
     Args:
         trained: A run, or any trained model or adapter. One from elsewhere needs `base_model` and `data`.
+        dry_run: Only check the settings, data and verifier, and return the most `samples` and `tokens`.
         **settings: Any of the command's flags, such as `out`, `k` and `max_pass1_drop`.
 
     Returns:
@@ -64,21 +68,41 @@ def recover(trained: str | PathLike[str], **settings: Any) -> dict[str, Any]:
     if not all(isinstance(m, str | PathLike) for m in (trained, settings.get("base_model") or "")):
         raise InputError("recover reads models from their files. Save the model, and pass its folder.")
     values = resolve_paths({**settings, "model": fspath(trained)}, Path.cwd(), EvalSettings, RecoverySettings)
-    options = RecoverySettings.from_values(
-        {k: values.pop(k) for k in RecoverySettings.model_fields if k in values}
-    )
+    given = values.keys() & {"temperatures", "exhaustive"}
+    options = RecoverySettings.taken_from(values)
     folder, run = Path(options.out).expanduser().absolute(), _run_of(str(values["model"]))
     base = options.base_model or _base_of(str(values["model"]), run, bool(values.get("trust_remote_code")))
-    stored = _stored_search(folder)
+    if stored := _stored_search(folder):
+        begun_with = {
+            key: stored["search"][key] for key in ("temperatures", "exhaustive") if key not in given
+        }
+        options = options.model_copy(update=begun_with)
+    if not options.exhaustive and not values.get("max_successes"):
+        values["max_successes"] = SEARCH_SUCCESSES
     resolved, problems = _evaluation(values | {"out": str(folder)}, options.k, run, stored)
-    blender = Blender(base, resolved.model, resolved.trust_remote_code)
     if values.get("exact") is None:
-        exact = not exact_obstacle(resolved, problems.benchmarks, blender.files.tokenizer)
+        tokenizer = read_model_files(resolved.model, resolved.trust_remote_code).tokenizer
+        exact = not exact_obstacle(resolved, problems.benchmarks, tokenizer)
         resolved = resolved.model_copy(update={"exact": exact and not values.get("samples")})
     resolved = with_limit(resolved, problems, [resolved.model])
     if options.k > (largest := EXACT_UP_TO if resolved.exact else resolved.samples):
         raise InputError(f"k is {options.k}, but with these samples it goes up to {largest}.")
     validation, reported = _split(problems, options.validation)
+    points = len(search_points(options, resolved.temperature))
+    items = [
+        evaluation_item(resolved, validation, points, f"searching {counted(points, 'candidate')}"),
+        evaluation_item(resolved, reported, 3, "comparing the base, the trained and the recovered model"),
+    ]
+    savings = describe_savings(resolved, drops_losers=not options.exhaustive)
+    if dry_run:
+        check_kind(folder, KIND)
+        check_evaluation(resolved, problems, [base, resolved.model])
+        return announce(items, savings, dry_run)
+    announce(items, savings)
+    blender = Blender(base, resolved.model, resolved.trust_remote_code)
+    adapter = scalable_adapter(base, resolved.model, run, resolved.trust_remote_code)
+    adapter = adapter if not stored or stored["scales_adapter"] else None
+    planned = (points * validation.size + 3 * reported.size) * resolved.samples
     identity = {
         "weights": [weights_fingerprint(base) or base, weights_fingerprint(resolved.model)],
         "problems": [
@@ -94,7 +118,7 @@ def recover(trained: str | PathLike[str], **settings: Any) -> dict[str, Any]:
     }
     with (
         open_output_dir(folder, KIND, resolved, _stored_search, records, free=["data"], fixed=["samples"]),
-        Evaluator(options.temperatures) as evaluator,
+        Evaluator(options.temperatures, planned=planned) as evaluator,
     ):
         measured_with = {
             "grader_version": GRADER_VERSION,
@@ -103,39 +127,35 @@ def recover(trained: str | PathLike[str], **settings: Any) -> dict[str, Any]:
         if stored:
             _forget_stale_trials(folder, stored, measured_with, resolved)
         config = measured_with | {
+            "scales_adapter": adapter is not None,
             "run": run and str(run.path),
             "search": options.model_dump() | {"base_model": base},
         }
         write_config(folder, KIND, config | {"evaluation": resolved.model_dump(), "identity": identity})
-        search = BlendSearch(
-            folder,
-            options,
-            resolved,
-            validation,
-            blender,
-            evaluator,
-            limit_is_a_guess(values, problems, [resolved.model]),
-        )
-        trials, best = search.run()
+        blends = Blends(folder, resolved, blender, adapter, evaluator)
+        check_limit = limit_is_a_guess(values, problems, [resolved.model])
+        trials, best = BlendSearch(
+            folder, options, resolved, validation, blends, evaluator, check_limit
+        ).run()
         log.info("Chose weight %g at temperature %g.", best["weight"], best["temperature"])
         (folder / SUMMARY).unlink(missing_ok=True)  # it may describe another model than the one written next
-        search.write(best["weight"], folder / "model", None if best is trials[0] else best["temperature"])
+        recovered = blends.write_result(best["weight"], None if best is trials[0] else best["temperature"])
         compared = {
-            # A blend of weight 0 is the base with the trained model's chat template.
-            "base": (base if blender.same_template else search.model(0), "base", resolved.temperature),
-            "trained": (resolved.model, "trained", resolved.temperature),
-            "recovered": (str(folder / "model"), weight_name(best["weight"]), best["temperature"]),
+            "base": (blends.base(base), "base", resolved.temperature),
+            "trained": (blends.model(1), "trained", resolved.temperature),
+            "recovered": (recovered, weight_name(best["weight"]), best["temperature"]),
         }
         if best is trials[0]:
             compared["recovered"] = compared["trained"]
         evaluations = {}
         for label, (model, name, temperature) in compared.items():
             log.info("Evaluating the %s model on the other problems.", label)
-            out = evaluations[label] = evaluation_folder(folder / "evaluations", name, temperature)
-            evaluator.run(resolved, reported, model=model, temperature=temperature, out=str(out))
-        search.remove_blends()
-        searched = sum(not problem.fault for found in validation.benchmarks.values() for problem in found)
-        summary = summarise_recovery(folder, options, evaluations, trials, best, searched)
+            out = evaluation_folder(folder / "evaluations", name, temperature)
+            evaluations[label] = evaluator.run(
+                resolved, reported, model=model, temperature=temperature, out=str(out)
+            )
+        blends.remove()
+        summary = summarise_recovery(folder, options, evaluations, trials, best, validation.size)
         write_json(folder / SUMMARY, summary)
         return summary
 
@@ -212,7 +232,7 @@ def _split(problems: Problems, validation: int | None) -> tuple[Problems, Proble
 
 def _stored_search(folder: Path) -> dict[str, Any] | None:
     """Return the config, with its evaluation's settings and its identity beside its own keys."""
-    if not (is_of_kind(folder, KIND) and (folder / _SEARCH).exists()):
+    if not (is_of_kind(folder, KIND) and (folder / SEARCH_LOG).exists()):
         return None
     config = read_config(folder)
     return config | config["evaluation"] | config["identity"]
@@ -224,7 +244,7 @@ def _forget_stale_trials(
     """The search then reads each trial from its evaluation again, which grades its samples anew."""
     changed = {key for key, value in measured_with.items() if stored[key] != value}
     if changed or has_longer_limits(stored["evaluation"], vars(settings)):
-        write_rows(folder / _SEARCH, [])
+        write_rows(folder / SEARCH_LOG, [])
     if "rounded_to" in changed:  # these samples came from other weights than the blends have now
         for path in [*folder.glob("search/weight-0.*"), *folder.glob("evaluations/weight-0.*")]:
             discard(path)

@@ -29,11 +29,13 @@ class RecoverySettings(Settings):
     )
     """The blend weights to try, as the trained model's share. The default is 0.4, 0.6, 0.8 and 1."""
     temperatures: list[Annotated[float, Field(gt=0)]] = Field(
-        default_factory=lambda: [0.4, 0.6, 0.8, 1.0, 1.3, 1.6, 2.0], min_length=1
+        default_factory=lambda: [0.1, 0.4, 0.6, 0.8, 1.0, 1.3, 1.5, 2.0], min_length=1
     )
-    """The temperatures to try with each weight. The default is seven from 0.4 to 2."""
+    """The temperatures to try with each weight. The default is eight from 0.1 to 2."""
     validation: int | None = Field(None, ge=1)
     """How many problems of each benchmark the search uses. The others are reported. The default is half."""
+    exhaustive: bool = False
+    """Give every blend and temperature all samples, and not only those that can still be the best."""
 
 
 class RecoveryFlags(Settings):
@@ -43,6 +45,8 @@ class RecoveryFlags(Settings):
     """Problems that the model was not trained on. The default is the run's held-out problems."""
     samples: int | None = Field(None, ge=1)
     """Samples per problem. The default is k."""
+    max_successes: int | None = Field(None, ge=2)
+    """Stop sampling a problem at this many correct samples. The default is 8, or no limit with exhaustive."""
     limit: int | None = Field(None, ge=1)
     """Use only the first N problems of each benchmark."""
     seed: int = Field(0, ge=0, lt=2**32)

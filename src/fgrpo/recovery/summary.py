@@ -8,8 +8,9 @@ from fgrpo.analysis.passk import powers_of_two_up_to
 from fgrpo.analysis.statistics import mean_interval, paired_bootstrap
 from fgrpo.errors import InputError
 from fgrpo.evaluation.comparison import is_solved
-from fgrpo.evaluation.store import Benchmark, read_evaluation
+from fgrpo.evaluation.store import SAMPLES, Benchmark, Evaluation
 from fgrpo.recovery.settings import KIND, RecoverySettings
+from fgrpo.storage.files import scan_rows
 from fgrpo.storage.folders import library_versions
 from fgrpo.storage.upgrade import FORMAT_VERSION
 
@@ -17,13 +18,13 @@ from fgrpo.storage.upgrade import FORMAT_VERSION
 def summarise_recovery(
     folder: Path,
     options: RecoverySettings,
-    evaluations: Mapping[str, Path],
+    evaluations: Mapping[str, Evaluation],
     trials: Sequence[Mapping[str, Any]],
     best: Mapping[str, Any],
     validation_problems: int,
 ) -> dict[str, Any]:
-    """`evaluations` has the folders of base, trained and recovered. Benchmarks are weighted equally."""
-    found = {label: read_evaluation(path).benchmarks for label, path in evaluations.items()}
+    """`evaluations` has those of base, trained and recovered. Benchmarks are weighted equally."""
+    found = {label: evaluation.benchmarks for label, evaluation in evaluations.items()}
     common = {
         name: [
             key for key in benchmark.tallies if all(key in model[name].tallies for model in found.values())
@@ -39,7 +40,7 @@ def summarise_recovery(
     for label, suite in curves.items():
         score = mean_interval(suite)
         models[label] = {
-            "evaluation": evaluations[label].relative_to(folder).as_posix(),
+            "evaluation": evaluations[label].folder.relative_to(folder).as_posix(),
             "pass_at_k": {str(n): float(score.value[n - 1]) for n in ks},
             "intervals": {str(n): [float(score.low[n - 1]), float(score.high[n - 1])] for n in ks},
         }
@@ -59,6 +60,7 @@ def summarise_recovery(
         "share_regained": float(change.value[1] / lost) if lost > 0 else None,
         "problems": sum(map(len, keys.values())),
         "validation_problems": validation_problems,
+        "samples_drawn": sum(1 for path in folder.glob(f"*/*/*/{SAMPLES}") for _ in scan_rows(path)),
         "models": models,
         "changes": {
             str(n): {

@@ -1,9 +1,12 @@
 """The outline of the report on evaluations and runs, and its parts that a recovery's report shares."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from fgrpo.analysis.statistics import SUBSAMPLES
 from fgrpo.evaluation.comparison import EXACT_SOLVED_WITHIN
+from fgrpo.evaluation.gate import describe_check
+from fgrpo.evaluation.sections import Section
 from fgrpo.evaluation.store import PROBLEMS, SAMPLES, Evaluation, Tally
 from fgrpo.reporting import scores, training
 from fgrpo.reporting.blocks import (
@@ -19,7 +22,7 @@ from fgrpo.reporting.blocks import (
     note,
     on_page,
 )
-from fgrpo.reporting.contents import Contents, Section
+from fgrpo.reporting.contents import Contents
 from fgrpo.reporting.figures import Style, style
 from fgrpo.storage.files import row_at
 from fgrpo.tasks.registry import TASKS
@@ -32,12 +35,13 @@ _SETTINGS = (
     *("system_prompt", "prompt_template", "chat", "thinking"),
     *("verifier", "success_threshold", "tolerance", "seed"),
 )
+_GATE_TONES: dict[str, Any] = {"failed": "warning", "inconclusive": "warning", "passed": "plain"}
 _INTERVALS = Heading("What the intervals cover", anchor="noise")
 
 
 def outline(contents: Contents) -> list[Block]:
     """A page starts each part with its conclusions. The terminal is read from the end, so they go last."""
-    methods, styles = Text(training.methods(contents)), model_styles(contents)
+    methods, styles = Text(training.methods(contents)), model_styles([*contents.models, *contents.runs])
     blocks: list[Block] = [Heading("fgrpo report", 1), on_page(methods)]
     if contents.models:
         units = "Scores are in percent, with 95% intervals."
@@ -54,6 +58,15 @@ def outline(contents: Contents) -> list[Block]:
     if contents.models:
         blocks += [_INTERVALS, _glossary(contents), *settings(contents.evaluations)]
     return blocks
+
+
+def with_gate(blocks: Sequence[Block], checks: Sequence[Mapping[str, Any]]) -> list[Block]:
+    """Put the results of `max_drop` under the page's title, and at the end of the terminal's text."""
+    texts = [
+        Text([describe_check(check) for check in checks if check["result"] == result], tone)
+        for result, tone in _GATE_TONES.items()
+    ]
+    return [blocks[0], on_page(*texts), *blocks[1:], in_terminal(*reversed(texts))]
 
 
 def _benchmark(section: Section, contents: Contents, styles: Mapping[str, Style]) -> Iterator[Block]:
@@ -87,13 +100,24 @@ def _sizes_first(table: Table, counts: Table) -> Iterator[Table]:
 def _glossary(contents: Contents) -> Glossary:
     terms = {
         "Intervals, bands and error bars on scores": "They cover the choice of problems and sampling noise, "
-        "and show where the score would lie on infinitely many similar problems. A band is valid at each k "
+        "and show where the score would lie on infinitely many similar problems. They hold at each k "
         "separately."
     }
+    if any(found.max_successes for e in contents.evaluations.values() for found in e.benchmarks.values()):
+        terms["Stopping early"] = (
+            "A problem got no more samples once it had enough correct ones, and the estimate of pass@k "
+            "allows "
+            "for that. Mean tokens and IFEval's accuracies use only the first samples, which every "
+            "problem has. "
+            "The majority vote and the subsampling test need all samples, and are left out."
+        )
     if len(contents.models) > 1:
         terms |= {
             "Bootstrap over problems": "It covers the same two sources of noise, for the change between two "
             "models. Use it to ask whether a change would hold on other problems.",
+            "The band on the change": "It holds for all k at once, so it is wider than the table's "
+            "intervals. "
+            "The k at which a model is said to be above or below the first come from it.",
             "Subsampling test": "This is the F-GRPO paper's test. A quarter of each problem's samples is "
             f"drawn from both models, {SUBSAMPLES:,} times, so it reaches k up to a quarter of the samples. "
             "It covers only sampling noise on these particular problems, and overestimates it. Exact scores "
@@ -106,9 +130,9 @@ def _glossary(contents: Contents) -> Glossary:
     return Glossary(terms)
 
 
-def model_styles(contents: Contents) -> dict[str, Style]:
+def model_styles(names: Iterable[str]) -> dict[str, Style]:
     """Grey is reserved for the base model, which a report on a single folder does not have."""
-    labels = dict.fromkeys([*contents.models, *contents.runs])
+    labels = dict.fromkeys(names)
     return {label: style(number) for number, label in enumerate(labels, 2 if len(labels) == 1 else 0)}
 
 

@@ -3,24 +3,14 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fgrpo.errors import InputError, describe_error
 from fgrpo.evaluation import grid
-from fgrpo.evaluation.comparison import (
-    Comparison,
-    LostAndGained,
-    compare,
-    headline_ks,
-    lost_and_gained,
-    mismatches,
-    obstacle,
-    pair,
-)
-from fgrpo.evaluation.store import SUMMARY, Evaluation, read_evaluation
-from fgrpo.evaluation.summary import summarise_evaluation
+from fgrpo.evaluation.sections import Compared, compare_models
+from fgrpo.evaluation.store import SUMMARY, read_evaluation
 from fgrpo.storage.files import read_rows
 from fgrpo.storage.folders import read_config
 from fgrpo.storage.labels import labels
@@ -52,45 +42,13 @@ class Run:
 
 
 @dataclass
-class Section:
-    """One benchmark or suite. Each mapping is keyed by the evaluations' labels."""
-
-    name: str
-    members: list[str]
-    summaries: dict[str, Row] = field(default_factory=dict)
-    comparisons: dict[str, Comparison] = field(default_factory=dict)
-    lost_and_gained: dict[str, LostAndGained] = field(default_factory=dict)
-    obstacles: dict[str, str] = field(default_factory=dict)  # why it is not compared with the base
-    temperatures: dict[str, float] = field(default_factory=dict)  # where they are known
-    best: grid.BestScores | None = None
-
-    @property
-    def title(self) -> str:
-        return self.name + (f" (mean of {', '.join(self.members)})" if len(self.members) > 1 else "")
-
-    @property
-    def ks(self) -> list[int]:
-        sizes = [len(summary["pass_at_k"]) for summary in self.summaries.values()]
-        return sorted({*headline_ks(min(sizes)), *headline_ks(max(sizes))})
-
-
-@dataclass
-class Contents:
-    models: dict[str, grid.Model] = field(default_factory=dict)
-    validation: int | None = None  # the problems that choose a temperature or a checkpoint
+class Contents(Compared):
     runs: dict[str, Run] = field(default_factory=dict)
     forgetting: dict[str, Row] = field(default_factory=dict)
-    sections: list[Section] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
-    @property
-    def evaluations(self) -> dict[str, Evaluation]:
-        """Each model's evaluation at its fixed temperature."""
-        return {label: model.fixed for label, model in self.models.items()}
-
-    @property
-    def base(self) -> str:
-        return next(iter(self.models))
+    def as_json(self) -> dict[str, Any]:
+        runs = {label: asdict(run) for label, run in self.runs.items()}
+        return super().as_json() | {"runs": runs, "forgetting": self.forgetting}
 
 
 def read_contents(folders: Sequence[Path]) -> Contents:
@@ -122,14 +80,14 @@ def read_contents(folders: Sequence[Path]) -> Contents:
             _add_grid(contents, label, folder, alone)
         else:
             contents.models[label] = grid.as_model(read_evaluation(folder))
-    if contents.models:
-        _add_sections(contents)
-    return contents
-
-
-def compare_models(models: Mapping[str, grid.Model]) -> Contents:
-    _add_sections(contents := Contents(dict(models)))
-    return contents
+    grids = [read_config(folder) for folder, kind in zip(folders, kinds, strict=True) if kind == grid.KIND]
+    validation = next((config["validation"] for config in grids if config["validation"]), None)
+    if any(config["validation"] != validation and not config["exhaustive"] for config in grids):
+        raise InputError(
+            "These folders chose temperatures or checkpoints on different validation problems, so their best "
+            "scores cannot be compared. Repeat their commands with one --validation and --exhaustive."
+        )
+    return replace(contents, **vars(compare_models(contents.models, validation)))
 
 
 def _arms(folder: Path) -> list[Path]:
@@ -158,57 +116,11 @@ def _add_run(contents: Contents, label: str, folder: RunFolder, alone: bool) -> 
 def _add_grid(contents: Contents, label: str, folder: Path, alone: bool) -> None:
     if not (models := grid.read_grid(folder)):
         raise InputError(f"No evaluation in {folder} has ended. Run its `fgrpo eval` command again.")
-    contents.validation = contents.validation or read_config(folder)["validation"]
     for name, model in models.items():
         own = name if alone else label if len(models) == 1 else f"{label}: {name}"
         contents.models[own] = (
             model if alone or not model.run else replace(model, run=f"{label}: {model.run}")
         )
-
-
-def _add_sections(contents: Contents) -> None:
-    base = contents.evaluations[contents.base]
-    for label, model in contents.models.items():
-        by_temperature = {t: _aligned(found, base) for t, found in model.by_temperature.items()}
-        contents.models[label] = grid.Model(_aligned(model.fixed, base), by_temperature, model.run)
-    sections: dict[tuple[str, ...], Section] = {}
-    for label, evaluation in contents.evaluations.items():
-        summary = summarise_evaluation(evaluation)
-        if evaluation is not base:
-            contents.warnings += [
-                f"{label} against {contents.base}: {note}." for note in mismatches(base, evaluation)
-            ]
-        for name, members in evaluation.scopes.items():
-            # A suite with different benchmarks has a different mean, so it gets its own section.
-            section = sections.setdefault((name, *members), Section(name, members))
-            section.summaries[label] = summary["suites" if len(members) > 1 else "benchmarks"][name]
-            if "temperature" in evaluation.config:
-                section.temperatures[label] = evaluation.config["temperature"]
-            if evaluation is base or contents.base not in section.summaries:
-                continue
-            pairs = [paired for member in members if (paired := pair(base, evaluation, member))]
-            if why := next(filter(None, (obstacle(base, evaluation, paired) for paired in pairs)), None):
-                section.obstacles[label] = why
-                continue
-            if len(pairs) == len(members):
-                section.comparisons[label] = compare(pairs)
-            if len(pairs) == len(members) == 1 and not pairs[0].temporal:
-                section.lost_and_gained[label] = lost_and_gained(pairs[0])
-    contents.sections = list(sections.values())
-    for section in contents.sections:
-        models = {label: contents.models[label] for label in section.summaries}
-        section.best = grid.best_scores(models, section.members, contents.validation)
-
-
-def _aligned(evaluation: Evaluation, base: Evaluation) -> Evaluation:
-    """Rename a benchmark to match the base's, if the same problems came from a file with another name."""
-    benchmarks = dict(evaluation.benchmarks)
-    for name in [name for name in benchmarks if name not in base.benchmarks]:
-        for other, theirs in base.benchmarks.items():
-            if other not in benchmarks and theirs.tallies.keys() & benchmarks[name].tallies.keys():
-                benchmarks[other] = benchmarks.pop(name)
-                break
-    return evaluation if evaluation is base else replace(evaluation, benchmarks=benchmarks)
 
 
 def _find_trl_state(folder: Path) -> Path | None:

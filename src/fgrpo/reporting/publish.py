@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from fgrpo.errors import InputError
+from fgrpo.evaluation.settings import GateSettings
 from fgrpo.recovery.settings import KIND as RECOVERY
 from fgrpo.storage.folders import is_of_kind
 
@@ -21,6 +23,12 @@ class Report:
 
     page: Path
     text: str
+    summary: dict[str, Any] = field(repr=False)  # every figure of the page, as `--json` prints it
+
+    @property
+    def failed(self) -> bool:
+        """Whether a model is shown to have dropped by more than `max_drop`."""
+        return any(check["result"] == "failed" for check in self.summary["gate"])
 
     def __str__(self) -> str:
         return self.text
@@ -33,6 +41,7 @@ def report(
     *folders: str | PathLike[str],
     out: str | PathLike[str] | None = None,
     export: str | PathLike[str] | None = None,
+    max_drop: str | Sequence[str] = (),
 ) -> Report:
     """Write one HTML page, with each result paired against the first, as `fgrpo report` does.
 
@@ -41,9 +50,10 @@ def report(
             recovery.
         out: The page. The default is report.html in a single folder, or comparison.html in the last one.
         export: A folder for each figure as PDF and PNG, and each table as CSV and LaTeX.
+        max_drop: Limits such as "pass@256=2", on the points by which a model may lie below the first.
 
     Returns:
-        The `page`, and its tables as `text`.
+        The `page`, its tables as `text`, its figures as `summary`, and whether `max_drop` has `failed`.
     """
     if not (paths := [Path(folder).expanduser() for folder in folders]):
         raise InputError("Name at least one folder to report on.")
@@ -51,26 +61,41 @@ def report(
     page = page / PAGE if page.is_dir() else page
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out must be a folder or end in .html, unlike {page}.")
-    return Report(page, publish(paths, page, Path(export).expanduser() if export else None))
+    return publish(paths, page, Path(export).expanduser() if export else None, max_drop)
 
 
-def publish(folders: Sequence[Path], page: Path, export: Path | None = None) -> str:
-    """Write the page, and return its tables as text."""
+def publish(
+    folders: Sequence[Path], page: Path, export: Path | None = None, max_drop: str | Sequence[str] = ()
+) -> Report:
     # The command line imports this module, and --help must not wait for the rest.
+    from fgrpo.evaluation.gate import check_drops
     from fgrpo.reporting import comparison, recovery, render, study
     from fgrpo.reporting.contents import read_contents
 
-    alone = folders[0] if len(folders) == 1 else None
+    limits = GateSettings.from_values({"max_drop": max_drop}).limits
+    alone, checks = folders[0] if len(folders) == 1 else None, []
     if alone and (found := study.read_summary(alone)):
-        blocks = study.outline(found)
+        if limits:
+            raise InputError(
+                "max_drop does not apply to a study. Name its base/ and any of its runs/ARM/seed-N."
+            )
+        blocks, summary = study.outline(found), dict(found.summary)
     elif alone and is_of_kind(alone, RECOVERY):
-        blocks = recovery.outline(recovery.read_recovery(alone))
+        recovered = recovery.read_recovery(alone)
+        compared = recovered.compared()
+        # Only the model that was written is checked.
+        checks = check_drops(compared, limits, skip=["trained"] * ("recovered" in compared.models))
+        blocks, summary = recovery.outline(recovered, compared), compared.as_json() | recovered.summary
     else:
         contents = read_contents(folders)
         for warning in contents.warnings:
             log.warning("%s", warning)
-        blocks = comparison.outline(contents)
+        checks = check_drops(contents, limits)
+        blocks, summary = comparison.outline(contents), contents.as_json()
+    blocks = comparison.with_gate(blocks, checks)
     render.write_page(blocks, page)
     if export:
         render.write_export(blocks, export)
-    return render.as_text(blocks)
+    return Report(
+        page, render.as_text(blocks), summary | {"gate": checks, "tables": render.as_records(blocks)}
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from fgrpo.errors import InputError
 from fgrpo.evaluation.comparison import EXACT_SOLVED_WITHIN
 from fgrpo.evaluation.grid import Model
+from fgrpo.evaluation.sections import Compared, compare_models
 from fgrpo.evaluation.store import SUMMARY, Evaluation, read_evaluation
 from fgrpo.reporting import comparison, scores
 from fgrpo.reporting.blocks import (
@@ -23,12 +24,12 @@ from fgrpo.reporting.blocks import (
     Problems,
     Table,
     Text,
+    count,
     in_terminal,
     note,
     on_page,
     percent,
 )
-from fgrpo.reporting.contents import compare_models
 from fgrpo.reporting.figures import BASE_LINE, COLOURS, Axes, Figure, Panel, Style, label_points, style
 from fgrpo.storage.upgrade import check_format
 
@@ -44,9 +45,8 @@ _TERMS = {
 }
 
 
-def outline(recovery: RecoveryReport) -> list[Block]:
-    contents = compare_models({label: Model(found) for label, found in recovery.evaluations().items()})
-    conclusions, styles = Text(recovery.conclusions()), comparison.model_styles(contents)
+def outline(recovery: RecoveryReport, contents: Compared) -> list[Block]:
+    conclusions, styles = Text(recovery.conclusions()), comparison.model_styles(contents.models)
     details: list[Block] = []
     for section in contents.sections:
         details += [Heading(section.title), scores.limits(section), scores.figure(section, styles, "base")]
@@ -55,8 +55,7 @@ def outline(recovery: RecoveryReport) -> list[Block]:
         details += [scores.changes(section, "base"), scores.counts(section)]
         details += recovery.problems(section.name, contents.evaluations)
     caution = note(
-        "These scores are from the problems that the search used, so the chosen one is likely to be too "
-        "high. In the plot, the highest weight's points are labelled with their temperatures."
+        "These scores are from the problems that the search used, so the chosen one is likely to be too high."
     )
     return [
         Heading("fgrpo recovery", 1),
@@ -73,27 +72,28 @@ def outline(recovery: RecoveryReport) -> list[Block]:
 
 class RecoveryReport:
     def __init__(self, folder: Path, summary: Mapping[str, Any]) -> None:
-        self._folder, self._summary, self._k = folder, summary, str(summary["k"])
+        self._folder, self.summary, self._k = folder, dict(summary), str(summary["k"])
         self._models = dict(summary["models"])
         if self._models["recovered"] == self._models["trained"]:
             del self._models["recovered"]
 
-    def evaluations(self) -> dict[str, Evaluation]:
-        return {name: read_evaluation(self._folder / own["evaluation"]) for name, own in self._models.items()}
+    def compared(self) -> Compared:
+        folders = {name: self._folder / own["evaluation"] for name, own in self._models.items()}
+        return compare_models({name: Model(read_evaluation(folder)) for name, folder in folders.items()})
 
     def method(self) -> str:
-        summary = self._summary
+        summary = self.summary
         return (
             f"Scores are in percent with 95% intervals, on {summary['problems']:,} problems. "
             f"The search used {summary['validation_problems']:,} others."
-        )
+        ) + (f" In all, {drawn:,} samples were drawn." if (drawn := summary.get("samples_drawn")) else "")
 
     def scores(self) -> Table:
         ks = list(dict.fromkeys(k for k in ("1", "8", self._k) if k in self._models["base"]["pass_at_k"]))
-        fixed = self._summary["trials"][0]["temperature"]
+        fixed = self.summary["trials"][0]["temperature"]
         rows: list[list[Cell]] = [
             [
-                f"{label}, T = {self._summary['temperature'] if label == 'recovered' else fixed:g}",
+                f"{label}, T = {self.summary['temperature'] if label == 'recovered' else fixed:g}",
                 *(percent(model["pass_at_k"][k], model["intervals"][k]) for k in ks),
             ]
             for label, model in self._models.items()
@@ -101,7 +101,7 @@ class RecoveryReport:
         return Table("scores", ["", *(f"pass@{k}" for k in ks)], rows)
 
     def conclusions(self) -> list[str]:
-        summary, k = self._summary, self._k
+        summary, k = self.summary, self._k
         lines = []
         if summary["share_regained"] is None:
             lines.append(f"Training lost no pass@{k} on these problems, so there was nothing to get back.")
@@ -139,46 +139,57 @@ class RecoveryReport:
     def problems(self, benchmark: str, evaluations: Mapping[str, Evaluation]) -> Iterator[Problems]:
         found = [evaluation.benchmarks.get(benchmark) for evaluation in evaluations.values()]
         by_id = [{tally.id: tally for tally in one.tallies.values()} for one in found if one]
-        ids = {key: [i for name, i in self._summary[key] if name == benchmark] for key in _LISTS}
+        ids = {key: [i for name, i in self.summary[key] if name == benchmark] for key in _LISTS}
         ids["lost"] = [i for i in ids["lost"] if i not in ids["regained"]]
         for key, listed in ids.items():
             yield comparison.problems(_LISTS[key], [[own[i] for own in by_id] for i in listed], evaluations)
 
     def search(self) -> Table:
         rows: list[list[Cell]] = []
-        for trial in sorted(self._summary["trials"], key=lambda t: (-t["weight"], t["temperature"])):
+        raced = "samples" in self.summary["trials"][0]
+        for trial in sorted(self.summary["trials"], key=lambda t: (-t["weight"], t["temperature"])):
             label = f"weight {trial['weight']:g}, T = {trial['temperature']:g}"
-            top = None if trial["pass_at_k"] is None else percent(trial["pass_at_k"])
+            top: list[Cell] = [None if trial["pass_at_k"] is None else percent(trial["pass_at_k"])]
+            if raced:
+                top = [count(trial["samples"]), percent(trial["pass_at_samples"])]
             too_low = 100 * trial["pass_at_1"] < self._floor
-            result = "chosen" if self._is_chosen(trial) else "pass@1 too low" if too_low else ""
-            rows.append([label, percent(trial["pass_at_1"]), top, result])
-        return Table("search", ["", "pass@1", f"pass@{self._k}", "result"], rows)
+            result = "chosen" if self._is_chosen(trial) else "pass@1 too low" if too_low else "behind" * raced
+            rows.append([label, percent(trial["pass_at_1"]), *top, result])
+        header = ["k reached", "pass@k"] if raced else [f"pass@{self._k}"]
+        return Table("search", ["", "pass@1", *header, "result"], rows)
 
     def search_figure(self) -> Figure:
-        trials = [trial for trial in self._summary["trials"] if trial["pass_at_k"] is not None]
+        """A search that drops candidates has pass@1 for all of them, and pass@k for few."""
+        raced = "samples" in self.summary["trials"][0]
+        trials = [trial for trial in self.summary["trials"] if raced or trial["pass_at_k"] is not None]
         trials.sort(key=lambda trial: trial["temperature"])
         weights = sorted({trial["weight"] for trial in trials}, reverse=True)
 
+        def points(own: Iterable[Mapping[str, Any]]) -> np.ndarray:
+            if raced:
+                return np.array([(trial["temperature"], 100 * trial["pass_at_1"]) for trial in own])
+            return 100 * np.array([(trial["pass_at_1"], trial["pass_at_k"]) for trial in own])
+
         def draw(axes: Axes) -> None:
-            axes.axvline(max(0, self._floor), **BASE_LINE)
+            (axes.axhline if raced else axes.axvline)(max(0, self._floor), **BASE_LINE)
             for number, weight in enumerate(weights, 1):
                 own = [trial for trial in trials if trial["weight"] == weight]
-                axes.plot(*_points(own).T, **style(number))
-                if number == 1:  # more labels would overlap
-                    label_points(axes, _points(own), [f"{t['temperature']:g}" for t in own], style(number))
-            axes.plot(*_points([*filter(self._is_chosen, trials)]).T, **_CHOSEN)
+                axes.plot(*points(own).T, **style(number))
+                if number == 1 and not raced:  # more labels would overlap
+                    label_points(axes, points(own), [f"T = {t['temperature']:g}" for t in own], style(number))
+            axes.plot(*points(filter(self._is_chosen, trials)).T, **_CHOSEN)
 
         legend = [(f"weight {weight:g}", style(number)) for number, weight in enumerate(weights, 1)]
         legend += [("chosen", _CHOSEN), ("lowest allowed pass@1", BASE_LINE)]
-        panel = Panel("Blends and temperatures", "pass@1 (%)", f"pass@{self._k} (%)", draw)
-        return Figure("The search", [panel], legend)
+        x, y = ("temperature", "pass@1 (%)") if raced else ("pass@1 (%)", f"pass@{self._k} (%)")
+        return Figure("The search", [Panel("Blends and temperatures", x, y, draw)], legend)
 
     @property
     def _floor(self) -> float:
-        return 100 * self._summary["trials"][0]["pass_at_1"] - self._summary["max_pass1_drop"]
+        return 100 * self.summary["trials"][0]["pass_at_1"] - self.summary["max_pass1_drop"]
 
     def _is_chosen(self, trial: Mapping[str, Any]) -> bool:
-        return all(trial[key] == self._summary[key] for key in ("weight", "temperature"))
+        return all(trial[key] == self.summary[key] for key in ("weight", "temperature"))
 
 
 def read_recovery(folder: Path) -> RecoveryReport:
@@ -192,10 +203,6 @@ def read_recovery(folder: Path) -> RecoveryReport:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged: a field is missing or invalid ({error}).") from None
-
-
-def _points(trials: list[Mapping[str, Any]]) -> np.ndarray:
-    return 100 * np.array([(trial["pass_at_1"], trial["pass_at_k"]) for trial in trials])
 
 
 def _change(change: Mapping[str, Any]) -> Number:

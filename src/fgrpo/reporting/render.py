@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
@@ -89,6 +90,16 @@ def write_export(blocks: Iterable[Block], folder: Path) -> None:
             (folder / f"{stem}.tex").write_text(_latex(block), encoding="utf-8")
 
 
+def as_records(blocks: Iterable[Block]) -> dict[str, list[dict[str, Any]]]:
+    """Return the page's tables under the names of their CSV files, with the same columns."""
+    tables, taken = {}, set[str]()
+    for block in shown(blocks, "page"):
+        if isinstance(block, Table):
+            header, *rows = zip(*_columns(block), strict=True)
+            tables[_new_stem(block.name, taken)] = [dict(zip(header, row, strict=True)) for row in rows]
+    return tables
+
+
 def _new_stem(name: str, taken: set[str]) -> str:
     stem = plain = re.sub(r"\W+", "-", name.lower().replace("@", " at ")).strip("-")[-60:]
     while stem in taken:
@@ -98,6 +109,10 @@ def _new_stem(name: str, taken: set[str]) -> str:
 
 
 def _csv_rows(table: Table) -> Iterable[Sequence[float | str | None]]:
+    return zip(*([_inert(v) if isinstance(v, str) else v for v in c] for c in _columns(table)), strict=True)
+
+
+def _columns(table: Table) -> list[list[Any]]:
     """Give each part of an estimate a column of its own."""
     columns = []
     for name, cells in zip(table.header, zip(*table.rows, strict=True), strict=True):
@@ -107,7 +122,7 @@ def _csv_rows(table: Table) -> Iterable[Sequence[float | str | None]]:
             values = [own.get(field) for own in found]
             if any(value is not None for value in values):
                 columns.append([f"{name or 'name'} {field}".rstrip(), *values])
-    return zip(*([_inert(v) if isinstance(v, str) else v for v in column] for column in columns), strict=True)
+    return columns
 
 
 def _fields(cell: Cell, numeric: bool) -> dict[str, float | str | None]:

@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from fgrpo.analysis.statistics import Estimate, mean_interval, paired_bootstrap
+from fgrpo.analysis.statistics import Estimate, mean_interval
 from fgrpo.evaluation.comparison import headline_ks
 from fgrpo.evaluation.grid import BestScores, Model
+from fgrpo.evaluation.sections import Section
 from fgrpo.evaluation.summary import describe_limits
 from fgrpo.reporting.blocks import Cell, Number, Table, Text, count, percent
-from fgrpo.reporting.contents import Section
 from fgrpo.reporting.figures import COLOURS, Axes, Figure, Panel, Style, band, error_bars, k_axis
 
 COUNT_LABELS = {
@@ -41,6 +41,8 @@ def table(section: Section) -> Table:
 def counts(section: Section) -> Table:
     everyone = section.summaries.values()
     shown = {key: name for key, name in COUNT_LABELS.items() if any(summary[key] for summary in everyone)}
+    if any(summary["max_successes"] for summary in everyone):
+        shown = {"max_successes": "max successes", "samples_drawn": "samples drawn"} | shown
     rows: list[list[Cell]] = []
     for label, summary in section.summaries.items():
         exact = "lower bound" if summary["lower_bounds"] else "exact"
@@ -80,13 +82,18 @@ def conclusions(section: Section, base: str) -> list[str]:
         f"{label} is not compared with {base}, because {why}." for label, why in section.obstacles.items()
     ]
     for label, compared in section.comparisons.items():
-        difference, largest = compared.difference, len(compared.difference.value)
+        largest, ahead, behind = len(compared.band.value), compared.ahead, compared.behind
         if compared.crossover is not None:
             line = f"{label} falls below {base} from k = {compared.crossover}, beyond the noise."
-        elif difference.low[-1] > 0:
+            behind = behind[:-1]
+        elif ahead and ahead[-1][1] == largest:
             line = f"{label} is above {base} at k = {largest}, the largest k measured."
+            ahead = [] if ahead == [[largest, largest]] else ahead
         else:
             line = f"{label} is within the noise of {base} at k = {largest}, the largest k measured."
+        for side, ranges in (("ahead", ahead), ("behind", behind)):
+            ks = ", ".join(f"{first} to {last}" if last > first else str(first) for first, last in ranges)
+            line += f" It is {side} at k = {ks}." * bool(ranges)
         if changed := section.lost_and_gained.get(label):
             lost, gained = len(changed.lost), len(changed.gained)
             line += f" Of {compared.problems:,} problems it lost {lost} and gained {gained}"
@@ -113,7 +120,7 @@ def figure(section: Section, styles: Mapping[str, Style], base: str) -> Figure:
     for label, summary in section.summaries.items():
         low, high = np.array(list(summary["intervals"].values())).T
         scores[label] = Estimate(np.array(list(summary["pass_at_k"].values())), low, high)
-    differences = {label: found.difference for label, found in section.comparisons.items()}
+    differences = {label: found.band for label, found in section.comparisons.items()}
     crossovers = {label: found.crossover for label, found in section.comparisons.items() if found.crossover}
     draw = partial(_draw_estimates, styles=styles, bands=len(scores) <= _MAX_BANDS)
 
@@ -126,7 +133,9 @@ def figure(section: Section, styles: Mapping[str, Style], base: str) -> Figure:
     panels = [Panel("pass@k, with 95% intervals", "k", "%", lambda axes: draw(axes, scores))]
     legend = [(label, styles[label] | {"marker": ""}) for label in scores]
     if differences:
-        panels.append(Panel(f"Change from {base}, paired", "k", "points", draw_changes))
+        panels.append(
+            Panel(f"Change from {base}, with a band for all k at once", "k", "points", draw_changes)
+        )
     if crossovers:
         legend.append((f"below {base} from this k on", {"color": COLOURS[0], "linestyle": "dotted"}))
     return Figure("pass@k against k", panels, legend, section.name)
@@ -168,11 +177,19 @@ def best_table(section: Section, best: BestScores) -> Table:
     for label, selection in best.best.items():
         if fixed := best.fixed.get(label):
             score = mean_interval(fixed.curves)
-            rows.append([f"{label}, T = {fixed.chosen[0].temperature:g}", *(_at(score, k - 1) for k in ks)])
+            rows.append(
+                [
+                    f"{label}, T = {fixed.chosen[0].temperature:g}",
+                    *(_at(score, k - 1) if k <= len(score.value) else None for k in ks),
+                ]
+            )
         if label in best.tuned:
             score = mean_interval(selection.curves)
             rows.append([f"{label}, best T" if fixed else label])
             for k in ks:
+                if k > len(selection.chosen):
+                    rows[-1].append(None)
+                    continue
                 chosen = selection.chosen[k - 1]
                 step = None if fixed else chosen.label.rpartition(", ")[2]
                 rows[-1].append(replace(_at(score, k - 1), temperature=chosen.temperature, checkpoint=step))
@@ -182,12 +199,10 @@ def best_table(section: Section, best: BestScores) -> Table:
 def best_changes(section: Section, best: BestScores, base: str) -> Table:
     """Return the changes from the base in points, with both sides at their best for each k."""
     ks = headline_ks(_largest(best))
-    rows: list[list[Cell]] = []
-    for label, selection in best.best.items() if base in best.best else ():
-        if label != base and not any(one.label in section.obstacles for one in selection.chosen):
-            pairs = zip(selection.curves, best.best[base].curves, strict=True)
-            change = paired_bootstrap([(own - other)[:, np.array(ks) - 1] for own, other in pairs])
-            rows.append([label, *(_at(change, index, "+.1f") for index in range(len(ks)))])
+    rows: list[list[Cell]] = [
+        [label, *(_at(change, k - 1, "+.1f") if k <= len(change.value) else None for k in ks)]
+        for label, change in section.best_changes.items()
+    ]
     return Table(f"{section.name} best changes", _header(f"against {base}, each at its best tried", ks), rows)
 
 
@@ -210,17 +225,19 @@ def best_figure(
             ]
             axes.plot(list(tried), values, **styles[label])
 
+    tried = [found for label in best.fixed for found in models[label].by_temperature.values()]
+    everywhere = min(found.benchmarks[name].largest_k for found in tried for name in section.members)
     panels = []
     if any(len(models[label].by_temperature) != 1 for label in best.fixed):
         panels = [Panel("pass@k at the best temperature", "k", "%", draw_best)] + [
             Panel(f"pass@{k} on all problems", "temperature", "%", partial(draw_temperatures, k))
-            for k in sorted({1, largest})
+            for k in sorted({1, everywhere})
         ]
     return Figure("Temperatures", panels, [(label, styles[label]) for label in best.fixed], section.name)
 
 
 def _largest(best: BestScores) -> int:
-    return len(next(iter(best.best.values())).chosen)
+    return max(len(selection.chosen) for selection in best.best.values())
 
 
 def _header(corner: str, ks: Sequence[int]) -> list[str]:

@@ -44,7 +44,7 @@ def read_successes(folder: Path | None, settings: PlanSettings) -> tuple[np.ndar
     if tallies[0].exact is not None:
         return np.array([[tally.exact for tally in tallies]]).clip(0, 1), None
     samples, right = np.array([(tally.samples, tally.successes) for tally in tallies]).T
-    return success_draws(samples, right), int(samples.min())
+    return success_draws(samples, right), min(found.largest_k for found in benchmarks.values())
 
 
 def plan_outline(plan: Plan) -> list[Block]:

@@ -1,9 +1,10 @@
 """Turn problems into graded groups of rollouts, for training, held-out evaluation and `fgrpo eval`."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from fgrpo.data.problem import Problem
@@ -11,12 +12,15 @@ from fgrpo.errors import FgrpoError
 from fgrpo.model.conversation import Prompt
 from fgrpo.rollout.rollout import Rollout
 from fgrpo.rollout.sampler import Request, Sampler
+from fgrpo.rollout.stopping import EarlyStopping
 from fgrpo.rollout.tools.turns import Episode, Turns, as_group
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
 from fgrpo.verifiers.extraction.reply import opens_thinking
 from fgrpo.verifiers.shaping import ShapedVerifier
 from fgrpo.verifiers.verdict import Verdict
 from fgrpo.verifiers.verifier import PendingVerdicts, Verifier
+
+_EPISODES_AT_ONCE = 1024  # in a stream. Rollouts of several turns end together, and are stored only then.
 
 
 class GroupRequest(NamedTuple):
@@ -26,6 +30,9 @@ class GroupRequest(NamedTuple):
     indices: Sequence[int]
     seed: tuple[int, ...]
     source: str = ""  # the data's name, which a verifier in verl's signature receives
+    max_successes: int | None = None  # sampling stops at this many correct rollouts, or with the indices
+    known: Mapping[int, bool] | None = None  # with that, whether each rollout from earlier work is correct
+    may_follow: int = 0  # as in a sampler's `Request`
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class Group:
     indices: Sequence[int] = ()  # of the rollouts, among those that were requested
     source: str = ""
     error: str | None = None  # if set, the sampler failed for these indices and there are no rollouts
+    likely_left: int = 0  # an estimate of the rollouts that its request will still get, if it may stop early
 
     @property
     def scored(self) -> int:
@@ -70,13 +78,17 @@ class RolloutCollector:
         A rollout's random numbers come from its request, so they do not depend on which rank samples it.
         """
         rank, world_size = self.distributed.rank, self.distributed.world_size
-        # Nothing waits for a verdict until sampling has ended, so the verifier's workers run alongside it.
-        submitted = sorted(
-            self._submit(requests[rank::world_size], step, self.distributed), key=lambda item: item[0]
-        )
+        own = requests[rank::world_size]
+        if any(request.max_successes for request in requests):
+            graded = list(self._stream(own, step, self.distributed))
+        else:
+            # Nothing waits for a verdict until sampling has ended, so the verifier's workers run alongside
+            # it.
+            submitted = list(self._submit(own, step, self.distributed))
+            graded = [(place, replace(group, verdicts=verdicts())) for place, group, verdicts in submitted]
         parts: dict[int, list[Group]] = {}
-        for position, group, verdicts in submitted:
-            parts.setdefault(position, []).append(replace(group, verdicts=verdicts()))
+        for position, group in sorted(graded, key=lambda item: item[0]):
+            parts.setdefault(position, []).append(group)
         shards = self.distributed.all_gather([_merge(groups) for groups in parts.values()])
         return [shards[number % world_size][number // world_size] for number in range(len(requests))]
 
@@ -88,25 +100,77 @@ class RolloutCollector:
 
     def stream(self, requests: Sequence[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
         """Yield each graded response with its request's position, as it ends. Other ranks take no part."""
-        for position, group, verdicts in self._submit(requests, step, SINGLE_PROCESS):
-            yield position, replace(group, verdicts=verdicts())
+        return self._stream(requests, step, SINGLE_PROCESS, _EPISODES_AT_ONCE)
+
+    def _stream(
+        self,
+        requests: Sequence[GroupRequest],
+        step: int,
+        distributed: Distributed,
+        episodes: float = math.inf,
+    ) -> Iterator[tuple[int, Group]]:
+        """A problem that may stop early joins the queue again as soon as its own batch is graded."""
+        rules = {
+            position: EarlyStopping(request.indices, request.max_successes, request.known or {})
+            for position, request in enumerate(requests)
+            if request.max_successes
+        }
+        queue: list[GroupRequest] = []
+        owners: list[int] = []
+
+        def enqueue(position: int) -> None:
+            request, rule = requests[position], rules.get(position)
+            if indices := rule.next_batch() if rule else request.indices:
+                queue.append(request._replace(indices=indices, may_follow=rule.may_follow if rule else 0))
+                owners.append(position)
+
+        for position in range(len(requests)):
+            enqueue(position)
+        for place, group, pending in self._submit(queue, step, distributed, episodes):
+            position, verdicts = owners[place], pending()
+            if rule := rules.get(position):
+                rule.observe(group.indices, [bool(verdict.correct) for verdict in verdicts])
+                enqueue(position)
+            yield position, replace(group, verdicts=verdicts, likely_left=rule.likely_left if rule else 0)
 
     def _submit(
-        self, requests: Sequence[GroupRequest], step: int, distributed: Distributed
+        self,
+        requests: Sequence[GroupRequest],
+        step: int,
+        distributed: Distributed,
+        episodes: float = math.inf,
     ) -> Iterator[tuple[int, Group, PendingVerdicts]]:
-        if self.turns:
-            yield from self._submit_episodes(self.turns, requests, step, distributed)
+        """As with a sampler, the caller may append to `requests` when it gets a group."""
+        if not self.turns:
+            yield from self._submit_completions(requests, step)
             return
-        prompts = [self.render(request.problem) for request in requests]
-        wanted = [Request(prompt, r.indices, r.seed) for prompt, r in zip(prompts, requests, strict=True)]
+        start = 0
+        while any(distributed.all_gather(start < len(requests))):
+            sizes = accumulate(len(request.indices) for request in requests[start:])
+            part = requests[start : start + max(1, sum(size <= episodes for size in sizes))]
+            for position, group, verdicts in self._submit_episodes(self.turns, part, step, distributed):
+                yield start + position, group, verdicts
+            start += len(part)
+
+    def _submit_completions(
+        self, requests: Sequence[GroupRequest], step: int
+    ) -> Iterator[tuple[int, Group, PendingVerdicts]]:
+        wanted: list[Request] = []
+
+        def render_new() -> None:
+            for r in requests[len(wanted) :]:
+                wanted.append(Request(self.render(r.problem), r.indices, r.seed, may_follow=r.may_follow))
+
+        render_new()
         for position, indices, rollouts, error in self.sampler.generate(wanted):
-            request, prompt = requests[position], prompts[position]
+            request, prompt = requests[position], wanted[position].prompt
             context = {"thinking": opens_thinking(prompt.text), "source": request.source, "step": step}
             attempts = [
                 request.problem.attempt(r.text, r.finished, tokens=r.tokens, **context) for r in rollouts
             ]
             group = Group(request.problem, prompt, rollouts, [], indices, request.source, error)
             yield position, group, self.verifier.submit(attempts)
+            render_new()
 
     def _submit_episodes(
         self, turns: Turns, requests: Sequence[GroupRequest], step: int, distributed: Distributed

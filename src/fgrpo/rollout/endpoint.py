@@ -33,12 +33,15 @@ class EndpointSampler:
         if not self._greedy and any(len(request.indices) > 1 for request in requests):
             held: list[Response] = []
             texts: dict[int, list[str]] = defaultdict(list)
+            first, ended = len(requests), False
             try:
                 for response in responses:
                     held.append(response)
                     texts[response.request] += [rollout.text for rollout in response.rollouts]
                     if len(set(texts[response.request])) > 1 or _repeats(texts) >= _SUSPICIOUS_REPEATS:
                         break
+                else:
+                    ended = True
             except FgrpoError:  # the server went down, and what it sent is kept
                 yield from held
                 raise
@@ -49,10 +52,12 @@ class EndpointSampler:
                     "would equal pass@1. Turn sampling on in the server, or pass --temperature 0."
                 )
             yield from held
+            if ended:  # before the caller saw any response, and so before it could request more
+                responses = self._responses(requests, first)
         yield from responses
 
-    def _responses(self, requests: Sequence[Request]) -> Iterator[Response]:
-        waiting = deque((position, request.indices) for position, request in enumerate(requests))
+    def _responses(self, requests: Sequence[Request], queued: int = 0) -> Iterator[Response]:
+        waiting: deque[tuple[int, Sequence[int]]] = deque()
         results: queue.SimpleQueue[tuple[int, Sequence[int], list[Rollout | str] | Exception]] = (
             queue.SimpleQueue()
         )
@@ -67,7 +72,11 @@ class EndpointSampler:
             except Exception as error:  # raised again in the main thread
                 results.put((position, indices, error))
 
-        while waiting or in_flight:
+        while waiting or in_flight or queued < len(requests):
+            waiting.extend(
+                (position, requests[position].indices) for position in range(queued, len(requests))
+            )
+            queued = len(requests)
             while waiting and in_flight < self._concurrency:
                 (position, indices), size = waiting.popleft(), self._client.max_samples
                 if indices[size:]:

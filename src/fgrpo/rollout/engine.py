@@ -3,6 +3,7 @@
 Imports are inside the functions, so a server's evaluation loads no torch, and a local run no HTTP client.
 """
 
+import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -14,6 +15,7 @@ from fgrpo.errors import InputError
 from fgrpo.model.settings import RuntimeSettings
 from fgrpo.rollout.sampler import Sampler
 from fgrpo.rollout.settings import (
+    VLLM_ADVICE,
     DecodingSettings,
     EndpointSettings,
     EngineSettings,
@@ -73,6 +75,34 @@ def open_sampler(
             yield _vllm_for_training(stack, settings, decoding, model, lengths, folder.absolute())
         else:
             yield _vllm_for_evaluation(stack, settings, decoding, model, lengths, folder.absolute())
+
+
+def check_engine(settings: Any) -> None:
+    """For a dry run: refuse a vLLM command that does not exist."""
+    program = shlex.split(settings.vllm_command)[0]
+    if (
+        settings.engine == "vllm"
+        and not settings.endpoint
+        and not shutil.which(Path(program).expanduser() if program[0] == "~" else program)
+    ):
+        raise InputError(f"Cannot run {program!r}. {VLLM_ADVICE}")
+
+
+def weights_identity(settings: Any, files: "ModelFiles") -> Any:
+    """Return a value that is equal for two models if `swap_adapter` can turn one into the other."""
+    if not files.adapter or settings.endpoint:
+        return settings.model
+    return files.weights, files.lora.to_dict(), len(files.tokenizer), files.stop_tokens()
+
+
+def swap_adapter(settings: Any, sampler: Any, files: "ModelFiles") -> None:
+    from fgrpo.model.loading import check_weights, restore_weights
+
+    check_weights(files, settings.trust_remote_code)
+    if settings.engine == "local":
+        restore_weights(sampler.policy, Path(str(files.adapter)))
+    else:
+        sampler.load_adapter(_servable(str(files.adapter), files, sampler.weights_folder))
 
 
 def shares_device(settings: Any, device: "torch.device") -> bool:

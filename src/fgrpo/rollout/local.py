@@ -1,10 +1,9 @@
 """The sampler that decodes with a model in this process, and its scheduler."""
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -146,14 +145,22 @@ class LocalSampler:
             yield from self._generate(requests)
 
     def _generate(self, requests: Sequence[Request]) -> Iterator[Response]:
-        waiting = (
-            SequenceId(
-                number, position, (*request.seed, index), request.max_new_tokens or self.max_new_tokens
-            )
-            for number, request in enumerate(requests)
-            for position, index in enumerate(request.indices)
-        )
-        size = min(self.batch_size, sum(len(request.indices) for request in requests))
+        waiting: deque[SequenceId] = deque()
+        queued = 0  # requests
+
+        def take(count: int) -> list[SequenceId]:
+            nonlocal queued
+            while len(waiting) < count and queued < len(requests):
+                request = requests[queued]
+                limit = request.max_new_tokens or self.max_new_tokens
+                waiting.extend(
+                    SequenceId(queued, position, (*request.seed, index), limit)
+                    for position, index in enumerate(request.indices)
+                )
+                queued += 1
+            return [waiting.popleft() for _ in range(min(count, len(waiting)))]
+
+        size = min(self.batch_size, sum(len(request.indices) + request.may_follow for request in requests))
         if size == 0:
             return
         scheduler, forwards = Scheduler(size, self.max_new_tokens), decoding_forwards(self.policy, size)
@@ -165,7 +172,7 @@ class LocalSampler:
             while not complete:
                 # A short row costs as much attention as the longest, so new rows are added in bulk.
                 refill = scheduler.free_slots >= (size / 2 if decoder.refills else size)
-                if refill and (new := list(islice(waiting, scheduler.free_slots))):
+                if refill and (new := take(scheduler.free_slots)):
                     decoder.add([requests[number].prompt.tokens for number in scheduler.add(new)])
                 if scheduler.free_slots == size:
                     break

@@ -14,6 +14,7 @@ class Request(NamedTuple):
     indices: Sequence[int]  # one rollout is sampled for each
     seed: tuple[int, ...]  # together with its index, this seeds a rollout's own random numbers
     max_new_tokens: int | None = None  # if lower than the sampler's, as in a later turn
+    may_follow: int = 0  # how many more rollouts of this prompt the caller may go on to request
 
 
 class Response(NamedTuple):
@@ -27,7 +28,10 @@ class Response(NamedTuple):
 
 class Sampler(Protocol):
     def generate(self, requests: Sequence[Request]) -> Iterator[Response]:
-        """Yield responses as they end, in any order, until each index of each request has been answered."""
+        """Yield responses as they end, in any order, until each index of each request has been answered.
+
+        The caller may append to `requests` when it gets a response. The new ones join those in progress.
+        """
 
     def prefetch(self, requests: Sequence[Request]) -> None:
         """Receive the requests that `generate` will probably get next. A sampler may start on them now."""

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from fgrpo.config import Affects, Holds, Settings
 
 DEFAULT_NEW_TOKENS = 512
+VLLM_ADVICE = "Install vLLM in an environment of its own, and pass the path of its `vllm` as --vllm-command."
 
 
 class SeedPurpose(IntEnum):

@@ -24,13 +24,11 @@ yaml.SafeDumper.add_representer(PythonObject, lambda dumper, name: dumper.repres
 @contextmanager
 def lock_output_dir(folder: Path, kind: str) -> Iterator[None]:
     """Lock a folder that is new, empty or of this kind. A new one is removed if nothing is kept in it."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"out must be a folder, and {folder} is a file.")
-    _check_kind(folder, kind)
+    check_kind(folder, kind)
     created = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder / ".lock", folder):
-        _check_kind(folder, kind)  # another command may have ended in between
+        check_kind(folder, kind)  # another command may have ended in between
         try:
             yield
         finally:
@@ -110,7 +108,9 @@ def _locked(path: Path, folder: Path) -> AbstractContextManager[Any]:
         raise InputError(f"Another process is writing to {folder}.") from None
 
 
-def _check_kind(folder: Path, kind: str) -> None:
+def check_kind(folder: Path, kind: str) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"out must be a folder, and {folder} is a file.")
     if (folder / CONFIG).exists():
         if (found := read_config(folder)["kind"]) != kind:
             raise InputError(f"{folder} holds another kind of result ({found}). Choose another out.")

@@ -74,14 +74,17 @@ def _evaluation(config: Config) -> Config:
 
 
 def _grid(config: Config) -> Config:
-    return config | {"models": {name: {"temperature": None} | own for name, own in config["models"].items()}}
+    models = {name: {"temperature": None} | own for name, own in config["models"].items()}
+    return config | {"models": models, "exhaustive": True}
 
 
 def _recovery(config: Config, folder: Path) -> Config:
     evaluation = _problems_and_grading(dict(config["evaluation"]))
     for path in sorted(folder.glob("search/*/*/config.yaml"))[:1]:  # only its trials recorded a default limit
         evaluation["max_new_tokens"] = yaml.safe_load(path.read_bytes())["max_new_tokens"]
-    return config | {"evaluation": evaluation, "grader_version": 2, "rounded_to": None}
+    search = config["search"] | {"exhaustive": True}
+    measured_with = {"grader_version": 2, "rounded_to": None, "scales_adapter": False}
+    return config | {"evaluation": evaluation, "search": search} | measured_with
 
 
 def _study(config: Config) -> Config:

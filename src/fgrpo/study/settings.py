@@ -142,7 +142,7 @@ def read_study(path: Path | None, overrides: Mapping[str, Any]) -> Study:
         unknown = [key for key in values if key not in TrainSettings.model_fields | Design.model_fields]
         if unknown and (hint := suggestion(unknown[0], Design.model_fields, cutoff=0.75)):
             raise InputError(f"Unknown setting {unknown[0]!r}.{hint}")
-        design = Design.from_values({key: values.pop(key) for key in Design.model_fields if key in values})
+        design = Design.taken_from(values)
         folder = Path(TrainSettings.from_values(values).out).expanduser()
         before = read_config(folder)["written"] if is_of_kind(folder, KIND) else {}
         written = {BASE: sorted({*before.get(BASE, ()), *values})}

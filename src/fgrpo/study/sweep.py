@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Mapping
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fgrpo.data.problem import ProblemSet
 from fgrpo.data.settings import ReadSettings
 from fgrpo.errors import FgrpoError, InputError, error_location
 from fgrpo.evaluation.store import SUMMARY, Benchmark
@@ -40,24 +42,34 @@ class Job(NamedTuple):
     sources: list[str]
 
 
-def sweep(study: str | PathLike[str] | None = None, **settings: Any) -> dict[str, Any]:
+def sweep(
+    study: str | PathLike[str] | None = None, *, dry_run: bool = False, **settings: Any
+) -> dict[str, Any]:
     """Train several arms over several seeds and compare them, as `fgrpo sweep` does.
 
     Args:
         study: A YAML file with `arms` or a `grid`.
+        dry_run: Only check the settings, data and verifier, and return the most `samples` and `tokens`.
         **settings: Any key of a study, such as `arms` and `seeds`, and anything that `fgrpo.train` takes.
 
     Returns:
         What `summary.json` holds, such as `summary["arms"][ARM]["pass_at_k"]["1"]`.
     """
-    return run_study(read_study(None if study is None else Path(study), settings))
+    return run_study(read_study(None if study is None else Path(study), settings), dry_run)
 
 
-def run_study(study: Study) -> dict[str, Any]:
+def run_study(study: Study, dry_run: bool = False) -> dict[str, Any]:
     if distributed_from_env().world_size > 1:
         raise InputError("A sweep starts its own processes, one per GPU. Run it without a launcher.")
-    _check_extra_sources(study)
+    from fgrpo.study.budget import announce_study  # which loads torch
+
+    extra = _extra_sources(study)
     _check_arms_problems(study)
+    budget = announce_study(study, extra, dry_run)
+    if dry_run:
+        for seed, arm in product(study.seeds, study.arms):
+            _finished(f"{arm}, seed {seed}", study.run(arm, seed))
+        return budget
     folder, base = study.folder, RunFolder(study.folder / BASE)
     with open_output_dir(folder, KIND, study.shared, config_if(lambda _: base.begun), fixed=["eval_samples"]):
         runs = {f"{arm}, seed {seed}": study.run(arm, seed) for seed in study.seeds for arm in study.arms}
@@ -94,12 +106,16 @@ def run_study(study: Study) -> dict[str, Any]:
         return summarise_study(study, start, validation, reported)
 
 
-def _check_extra_sources(study: Study) -> None:
+def _extra_sources(study: Study) -> list[ProblemSet]:
     """Read them now, so that a mistake does not surface after the training."""
     columns, verifier = study.shared.section(ReadSettings), study.shared.verifier
-    names = [n for s in study.design.extra_eval_data for n in load_benchmarks(s, columns, "test", verifier)]
-    if len(set(names)) < len(names):
+    sources = study.design.extra_eval_data
+    found = [
+        item for source in sources for item in load_benchmarks(source, columns, "test", verifier).items()
+    ]
+    if len(dict(found)) < len(found):
         raise InputError("Two sources in extra_eval_data have the same name. Rename one, as in NAME=SOURCE.")
+    return [problems for _, problems in found]
 
 
 def _check_arms_problems(study: Study) -> None:
@@ -165,6 +181,7 @@ def _rare_trajectories(study: Study, start: Benchmark, workers: StudyWorkers) ->
     if (
         study.shared.rare_trajectories
         or study.shared.multi_turn
+        or start.max_successes  # hard problems would have too large a share of the trajectories
         or not any(tally.successes for tally in start.tallies.values())
     ):
         return None

@@ -16,9 +16,10 @@ from fgrpo.errors import InputError
 from fgrpo.evaluation import store
 from fgrpo.evaluation.evaluate import Evaluator
 from fgrpo.evaluation.exact import ExactScorer, exact_obstacle
+from fgrpo.evaluation.health import LimitHealth, checked
 from fgrpo.evaluation.problems import Problems, load_evaluated, thinking_prompts, without_trained
 from fgrpo.evaluation.resume import grading_record, regrade, stale_verdicts
-from fgrpo.evaluation.sampling import LimitHealth, checked, record, sample_request
+from fgrpo.evaluation.sampling import record, sample_request
 from fgrpo.evaluation.settings import EvalSettings
 from fgrpo.evaluation.summary import is_complete
 from fgrpo.model.loading import read_model_files
@@ -44,6 +45,7 @@ class HeldOutEvaluator:
     problems: Sequence[Problem]
     collector: RolloutCollector
     samples: int
+    max_successes: int | None
     seed: int
     source: str  # the data's name for the verifier
     exact: ExactScorer | None  # replaces sampling where the task allows it
@@ -67,14 +69,16 @@ class HeldOutEvaluator:
         batches = None if self.exact else iter(self._sample(step))
         if not self.collector.distributed.is_main:
             return None
-        rows = self._rows
+        rows, config = self._rows, {"step": step, **self.conditions}
+        if self.max_successes and not self.exact:
+            config |= {"samples": self.samples, "max_successes": self.max_successes}
         if self.exact:
             (scores,) = self.exact.score([self.conditions["temperature"]])
             rows = [row | own for row, own in zip(rows, scores, strict=True)]
         with atomic_directory(
             self.folder.latest_evaluation if step else self.folder.first_evaluation
         ) as draft:
-            benchmark = record(draft, {"step": step, **self.conditions}, rows, batches).benchmarks[self.name]
+            benchmark = record(draft, config, rows, batches).benchmarks[self.name]
         if step == 0:
             self._rows_at_start, self._start = rows, benchmark
         elif self._start and not self._warned:
@@ -84,11 +88,17 @@ class HeldOutEvaluator:
     def _sample(self, step: int) -> list[list[Group]]:
         """Every evaluation of a run uses the same random numbers, so any change is due to the model."""
         requests = [
-            sample_request(self.source, p, self.samples, self.seed) for p in self.problems if not p.fault
+            sample_request(self.source, p, self.samples, self.seed, self.max_successes)
+            for p in self.problems
+            if not p.fault
         ]
         limit = None
         if self.check_limit and step == 0:  # a start that is cut off would make brevity look like a gain
-            limit = LimitHealth(self.conditions["max_new_tokens"], requests, self.samples)
+            limit = LimitHealth(
+                self.conditions["max_new_tokens"],
+                requests,
+                min(self.samples, self.max_successes or self.samples),
+            )
         batches = checked([self.collector.collect(requests, step)], step > 0, limit)
         return [[replace(group, source=self.name) for group in batch] for batch in batches]
 
@@ -150,7 +160,7 @@ def _stored_row(path: Path, watched_k: int | None) -> dict[str, Any]:
 
 def _evals_row(benchmark: store.Benchmark, watched_k: int | None) -> dict[str, Any]:
     passes = benchmark.curves(benchmark.largest_k).mean(0)
-    ks = sorted({*powers_of_two_up_to(benchmark.largest_k), watched_k or 1})
+    ks = sorted({*powers_of_two_up_to(benchmark.largest_k), min(watched_k or 1, benchmark.largest_k)})
     return {
         "problems": len(benchmark.tallies),
         "samples": None if benchmark.exact else benchmark.largest_k,
@@ -206,7 +216,9 @@ def evaluate_more(settings: TrainSettings, temperatures: Sequence[float], source
     run = RunFolder(settings.out)
     shared = {key: value for key, value in vars(settings).items() if key in EvalSettings.model_fields}
     shared |= {"model": str(run.model), "data": [str(settings.eval_data or settings.data)]}
-    job = EvalSettings.from_values(shared | {"samples": settings.eval_samples})
+    job = EvalSettings.from_values(
+        shared | {"samples": settings.eval_samples, "max_successes": settings.eval_max_successes}
+    )
 
     def evaluate(job: EvalSettings, problems: Problems, out: Path, **changes: Any) -> None:
         limit = settings.max_new_tokens or problems.longest_completion or DEFAULT_NEW_TOKENS

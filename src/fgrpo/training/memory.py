@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from fgrpo.model.loading import ModelFiles, resolve_device, resolve_dtype
 from fgrpo.model.policy import activation_bytes, default_token_budget
-from fgrpo.rollout.engine import SHARED_GPU_FRACTION
+from fgrpo.rollout.engine import SHARED_GPU_FRACTION, shares_device
+from fgrpo.runtime.machine import device_memory
 from fgrpo.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -71,6 +73,22 @@ def estimate_memory(
         sampling = cast + rows * max_new_tokens * keys * (4 + (4 if device.type == "cpu" else size))
     state = _OVERHEAD + frozen + trained * (12 + 4 * (settings.kl_coef > 0))
     return MemoryEstimate(state, 4 * trained + cast + activations, sampling)
+
+
+def check_memory(settings: TrainSettings, files: ModelFiles, max_new_tokens: int) -> MemoryEstimate | None:
+    """Return the estimate for this run, if there can be one, and warn if it exceeds the device."""
+    device = resolve_device(settings.device)
+    dtype, rank = resolve_dtype(settings.dtype, device), files.lora.r if files.lora else settings.lora_rank
+    try:
+        estimate = estimate_memory(files.config, settings, dtype, device, max_new_tokens, rank)
+    except Exception as error:  # an architecture may fail in any way without weights, and still load
+        log.debug("The memory cannot be estimated: %s", error)
+        return None
+    if not shares_device(settings, device):
+        estimate = replace(estimate, sampling=0)
+    if settings.steps or settings.sft_steps:
+        warn_if_too_large(estimate, settings, device_memory(device))
+    return estimate
 
 
 def warn_if_too_large(estimate: MemoryEstimate, settings: TrainSettings, capacity: float) -> None:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from fgrpo.errors import InputError, printable
-from fgrpo.evaluation.sampling import NONE_ADVICE, check_cut_off
+from fgrpo.evaluation.health import NONE_ADVICE, check_cut_off
 from fgrpo.rollout.rollout import Rollout
 from fgrpo.runtime.progress import console
 from fgrpo.training.learner import ScoredGroup

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 
@@ -20,14 +20,14 @@ from fgrpo.model.policy import Policy
 from fgrpo.model.saving import save_merged, save_policy
 from fgrpo.model.source import STEP_MARK
 from fgrpo.objective.advantage import Rule, choose_rule
-from fgrpo.rollout.settings import ToolSettings
-from fgrpo.rollout.tools.toolbox import graded_by, open_toolbox
+from fgrpo.rollout.graders import open_graders
+from fgrpo.runtime.budget import announce
 from fgrpo.runtime.callbacks import Callbacks
 from fgrpo.runtime.distributed import Distributed, init_distributed
 from fgrpo.runtime.signals import defer_signals, handle_sigterm
 from fgrpo.storage.files import atomic_directory, discard, read_rows, write_rows
-from fgrpo.storage.folders import lock_output_dir, read_config, write_config
-from fgrpo.tasks.registry import create_verifier
+from fgrpo.storage.folders import check_kind, lock_output_dir, read_config, write_config
+from fgrpo.training.budget import check_run, run_items, starting_tokenizer
 from fgrpo.training.data import Data, check_same, load_data
 from fgrpo.training.folder import KIND, RunFolder
 from fgrpo.training.heldout import update_stored_scores
@@ -52,15 +52,29 @@ class Run:
         return str(self.out)
 
 
+@overload
 def train(
-    recipe: str | PathLike[str] | None = None, *, resume: bool = False, callbacks: Any = (), **settings: Any
-) -> Run:
+    recipe: str | PathLike[str] | None = None, *, dry_run: Literal[False] = False, **settings: Any
+) -> Run: ...
+@overload
+def train(
+    recipe: str | PathLike[str] | None = None, *, dry_run: Literal[True], **settings: Any
+) -> dict[str, Any]: ...
+def train(
+    recipe: str | PathLike[str] | None = None,
+    *,
+    resume: bool = False,
+    callbacks: Any = (),
+    dry_run: bool = False,
+    **settings: Any,
+) -> Run | dict[str, Any]:
     """Train a model, as `fgrpo train` does.
 
     Args:
         recipe: A YAML file of settings.
         resume: Continue the run in `out` from its newest checkpoint.
         callbacks: `TrainerCallback`s, or functions that receive each step's logs and return True to stop.
+        dry_run: Only check the settings, data and verifier, and return the most `samples` and `tokens`.
         **settings: Any recipe key, overriding the recipe. `model` may be a loaded model, with its
             `tokenizer`; `data` and `eval_data` a `Dataset`, a DataFrame or a list of dicts; and `verifier`,
             `rewards`, `tools`, `environment_factory` and `advantage` the functions themselves.
@@ -71,7 +85,28 @@ def train(
     resolved = resolve_settings(recipe, settings, resume)
     if not resolved.lora_rank and is_adapter(resolved.model):  # training continues in that adapter
         resolved = resolve_settings(recipe, settings, resume, defaults=LORA_RATES)
-    return run_training(resolved, resume, callbacks)
+    return _dry_run(resolved, resume) if dry_run else run_training(resolved, resume, callbacks)
+
+
+def _dry_run(settings: TrainSettings, resume: bool) -> dict[str, Any]:
+    check_installed(settings.log_to)
+    check_kind((folder := RunFolder(settings.out)).path, KIND)
+    _refuse_begun(folder, resume)
+    log.info("Method: %s", settings.describe())
+    check_run(settings, data := load_data(settings, folder.begun))
+    return _announce(settings, data, dry_run=True)
+
+
+def _announce(settings: TrainSettings, data: Data, dry_run: bool = False) -> dict[str, Any]:
+    savings = "Dynamic sampling draws fewer once it has a full batch." * settings.dynamic_sampling
+    return announce(run_items(settings, data, starting_tokenizer(settings)), savings, dry_run)
+
+
+def _refuse_begun(folder: RunFolder, resume: bool) -> None:
+    if folder.begun and not resume:
+        raise InputError(
+            f"{folder.path} already holds a run. Continue it with --resume, or choose another out."
+        )
 
 
 @handle_sigterm()
@@ -85,10 +120,8 @@ def run_training(resolved: TrainSettings, resume: bool, callbacks: Any = ()) -> 
         lock_output_dir(folder.path, KIND) if distributed.is_main else nullcontext(),
         borrowed(resolved.model),
     ):
-        if distributed.is_main and folder.begun and not resume:
-            raise InputError(
-                f"{folder.path} already holds a run. Continue it with --resume, or choose another out."
-            )
+        if distributed.is_main:
+            _refuse_begun(folder, resume)
         if resolved.steps and not folder.finished(resolved.steps):
             log.info("Method: %s", resolved.describe())
         data = load_data(resolved, distributed.broadcast(folder.begun))
@@ -99,6 +132,8 @@ def run_training(resolved: TrainSettings, resume: bool, callbacks: Any = ()) -> 
             logs = [read_rows(path) if distributed.is_main else [] for path in (folder.metrics, folder.evals)]
             return distributed.broadcast(Run(folder.path, folder.model, *logs))
 
+        if distributed.is_main:
+            _announce(resolved, data)
         backend = distributed.broadcast(_matmul_backend(folder, resolved))
         records = run_records(folder, resolved) if distributed.is_main else {}
         records["matmul_backend_used"] = backend
@@ -108,12 +143,7 @@ def run_training(resolved: TrainSettings, resume: bool, callbacks: Any = ()) -> 
                 write_config(folder.path, KIND, resolved.model_dump() | records)
                 write_rows(folder.manifest, manifest)
 
-        with (
-            open_toolbox(resolved.section(ToolSettings), resolved.seed) as toolbox,
-            create_verifier(
-                resolved.model_copy(update={"verifier": graded_by(resolved.verifier, toolbox)})
-            ) as verifier,
-        ):
+        with open_graders(resolved, resolved.seed) as (verifier, toolbox):
             setup = RunSetup(
                 resolved.model_copy(update={"matmul_backend": backend}),
                 folder,

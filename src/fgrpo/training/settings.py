@@ -119,6 +119,8 @@ class MonitorSettings(Settings):
     """Evaluate before the first step too."""
     eval_samples: Annotated[int, Affects.SAMPLING | Affects.OUTPUT] = Field(8, ge=1)
     """Samples per held-out problem, which is also the largest k. Exact scoring takes no samples."""
+    eval_max_successes: Annotated[int | None, Affects.SAMPLING | Affects.OUTPUT] = Field(None, ge=2)
+    """Stop sampling a held-out problem at this many correct samples. pass@k stays unbiased."""
     eval_limit: Annotated[int | None, Affects.PROBLEMS] = Field(None, ge=1)
     """Evaluate only the first N held-out problems."""
     rare_trajectories: Annotated[str | None, Affects.PROBLEMS, Holds.FILE] = None

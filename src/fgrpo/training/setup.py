@@ -17,12 +17,9 @@ from fgrpo.evaluation.forgetting import RareSet
 from fgrpo.evaluation.store import EXACT_UP_TO
 from fgrpo.model.capabilities import detect_capabilities
 from fgrpo.model.loading import (
-    ModelFiles,
     load_policy,
     policy_from_model,
     read_model_files,
-    resolve_device,
-    resolve_dtype,
 )
 from fgrpo.model.policy import Policy
 from fgrpo.model.prompts import PromptRenderer
@@ -32,13 +29,12 @@ from fgrpo.objective.advantage import Rule
 from fgrpo.objective.settings import ObjectiveSettings
 from fgrpo.objective.terms import LossTerm, SimKO
 from fgrpo.rollout.collector import RolloutCollector
-from fgrpo.rollout.engine import Lengths, Trained, open_sampler, shares_device
+from fgrpo.rollout.engine import Lengths, Trained, open_sampler
 from fgrpo.rollout.settings import SeedPurpose
 from fgrpo.rollout.tools.toolbox import Toolbox
 from fgrpo.rollout.tools.turns import Turns, with_observation
 from fgrpo.runtime.callbacks import Callbacks
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
-from fgrpo.runtime.machine import device_memory
 from fgrpo.tasks.registry import task_model
 from fgrpo.tasks.solutions import scores_exactly
 from fgrpo.training.checkpoint import Checkpointer, Checkpoints
@@ -56,7 +52,7 @@ from fgrpo.training.folder import RunFolder
 from fgrpo.training.heldout import HeldOutEvaluator, conditions
 from fgrpo.training.learner import AdvantageEstimator, Learner, Optimizer, SamplerCorrection
 from fgrpo.training.loop import Trainer
-from fgrpo.training.memory import MemoryEstimate, estimate_memory, warn_if_too_large
+from fgrpo.training.memory import MemoryEstimate, check_memory
 from fgrpo.training.monitor import BestCheckpoint, Monitor
 from fgrpo.training.settings import (
     MonitorSettings,
@@ -246,7 +242,7 @@ class RunSetup:
         source = str(self.folder.sft_model) if self._sft_done else settings.model
         if not (untrained := task_model(source)):
             files = read_model_files(source, runtime.trust_remote_code)
-            self._memory = self._check_memory(files)
+            self._memory = check_memory(settings, files, self._max_new_tokens)
             self.borrows_adapter = files.loaded is not None and bool(files.lora)
             return load_policy(runtime, files, settings.section(PolicySettings), settings.seed)
         if settings.lora_rank:
@@ -254,23 +250,6 @@ class RunSetup:
         task, name = untrained
         context = max(len(problems.problems[0].prompt) for problems in self._data.sets) + self._max_new_tokens
         return policy_from_model(runtime, *task.create_model(name, context, settings.seed))
-
-    def _check_memory(self, files: ModelFiles) -> MemoryEstimate | None:
-        settings, device = self._settings, resolve_device(self._settings.device)
-        dtype, rank = (
-            resolve_dtype(settings.dtype, device),
-            files.lora.r if files.lora else settings.lora_rank,
-        )
-        try:
-            estimate = estimate_memory(files.config, settings, dtype, device, self._max_new_tokens, rank)
-        except Exception as error:  # an architecture may fail in any way without weights, and still load
-            log.debug("The memory cannot be estimated: %s", error)
-            return None
-        if not shares_device(settings, device):
-            estimate = replace(estimate, sampling=0)
-        if settings.steps or settings.sft_steps:
-            warn_if_too_large(estimate, settings, device_memory(device))
-        return estimate
 
     def _is_exact(self, held_out: ProblemSet) -> bool:
         verifier, tokenizer = self._settings.verifier, self.policy.tokenizer
@@ -297,6 +276,7 @@ class RunSetup:
             problems,
             collector,
             settings.eval_samples,
+            settings.eval_max_successes,
             settings.seed,
             settings.data,
             scorer,

@@ -2,9 +2,10 @@
 
 import queue
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,10 +59,15 @@ class VLLMSampler:
             return
         self._wake_up()
         self._last_prompt = requests[-1].prompt.tokens
-        started = [self._prefetched_or_new(request) for request in requests]
-        for position in self._as_completed([item.reply for item in started]):
-            request, (reply, version) = requests[position], started[position]
-            started[position] = _Started(Future(), version)  # a long evaluation must not keep every reply
+        ended: queue.SimpleQueue[tuple[int, _Started]] = queue.SimpleQueue()
+        sent = answered = 0
+        while answered < len(requests):
+            for position in range(sent, len(requests)):
+                started = self._prefetched_or_new(requests[position])
+                started.reply.add_done_callback(partial(_put, ended, position, started.version))
+            sent = len(requests)
+            position, (reply, version) = self._next(ended)
+            request, answered = requests[position], answered + 1
             limit = request.max_new_tokens or self.max_new_tokens
             rollouts = self._rollouts(reply.result(), len(request.indices), limit, version)
             yield Response(position, request.indices, rollouts)
@@ -77,8 +83,7 @@ class VLLMSampler:
 
     def sync(self, policy: Policy, version: int) -> None:
         # A rollout must come from one version of the weights, so those in progress end first.
-        for _ in self._as_completed([item.reply for item in self._prefetched.values()]):
-            pass
+        self._wait([item.reply for item in self._prefetched.values()])
         discard(self.weights_folder)
         save_for_serving(policy, self.weights_folder)
         self._wake_up()
@@ -103,10 +108,10 @@ class VLLMSampler:
         length = min(_PROBE_TOKENS, self.max_new_tokens)
         plain = {"max_tokens": length, "temperature": 1, "top_k": -1, "top_p": 1, "stop": []}
         reply = self._client.complete(self._body(prompt, _PROBE_SAMPLES, self.policy_version) | plain)
-        for _ in self._as_completed([reply]):
-            rollouts = self._rollouts(reply.result(), _PROBE_SAMPLES, length, self.policy_version)
-            limit = self.max_logprob_gap or default_max_gap(policy.dtype, self.server.dtype)
-            check_gap(logprob_gap(policy, prompt, rollouts), limit)
+        self._wait([reply])
+        rollouts = self._rollouts(reply.result(), _PROBE_SAMPLES, length, self.policy_version)
+        limit = self.max_logprob_gap or default_max_gap(policy.dtype, self.server.dtype)
+        check_gap(logprob_gap(policy, prompt, rollouts), limit)
 
     def _prefetched_or_new(self, request: Request) -> _Started:
         found = self._prefetched.pop(_key(request), None)
@@ -170,16 +175,17 @@ class VLLMSampler:
             )
         return rollouts
 
-    def _as_completed(self, replies: Iterable[Future[Any]]) -> Iterator[int]:
-        """Yield positions. The timeout restarts with each reply, since the others may be queued behind it."""
-        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
-        count = 0
-        for count, reply in enumerate(replies, 1):
-            reply.add_done_callback(lambda _, position=count - 1: ended.put(position))  # type: ignore[misc]
-        del replies
+    def _wait(self, replies: Sequence[Future[Any]]) -> None:
+        ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        for reply in replies:
+            reply.add_done_callback(ended.put)
+        for _ in replies:
+            self._next(ended)
+
+    def _next(self, ended: queue.SimpleQueue[Any]) -> Any:
+        """The timeout restarts with each reply, since the others may be queued behind it."""
         try:
-            for _ in range(count):
-                yield ended.get(timeout=self._client.timeout)
+            return ended.get(timeout=self._client.timeout)
         except queue.Empty:
             raise self._client.unresponsive() from None
 
@@ -187,6 +193,10 @@ class VLLMSampler:
         if self._asleep:
             self._client.wake_up()
             self._asleep = False
+
+
+def _put(ended: queue.SimpleQueue[Any], position: int, version: int, reply: Future[Any]) -> None:
+    ended.put((position, _Started(reply, version)))
 
 
 def _key(request: Request) -> tuple[Any, ...]:
@@ -203,14 +213,18 @@ class MainProcessSampler:
     max_logprob_gap: float | None = None  # the largest that rounding can explain
 
     def generate(self, requests: Sequence[Request]) -> Iterator[Response]:
-        shards = self._gather(requests)
-        responses = self.sampler.generate([*chain.from_iterable(shards)]) if self.sampler else iter(())
-        if self.distributed.world_size > 1:
-            responses = iter(self.distributed.broadcast(list(responses)))
-        first = sum(map(len, shards[: self.distributed.rank]))
-        for response in responses:
-            if 0 <= response.request - first < len(requests):
-                yield response._replace(request=response.request - first)
+        if self.sampler and self.distributed.world_size == 1:
+            self._gather(())
+            yield from self.sampler.generate(requests)
+            return
+        sent = 0  # the ranks exchange requests in step, so those that were appended form another round
+        while any(shards := self._gather(requests[sent:])):
+            responses = list(self.sampler.generate([*chain.from_iterable(shards)])) if self.sampler else []
+            first, own = sum(map(len, shards[: self.distributed.rank])), range(sent, len(requests))
+            sent = len(requests)
+            for response in self.distributed.broadcast(responses):
+                if 0 <= response.request - first < len(own):
+                    yield response._replace(request=own[response.request - first])
 
     def prefetch(self, requests: Sequence[Request]) -> None:
         if self.sampler:

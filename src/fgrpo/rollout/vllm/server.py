@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 
 from fgrpo.errors import FgrpoError, InputError, printable
 from fgrpo.redaction import REDACTED, find_secrets, without
-from fgrpo.rollout.settings import EngineSettings, ServerSettings
+from fgrpo.rollout.settings import VLLM_ADVICE, EngineSettings, ServerSettings
 from fgrpo.rollout.vllm.client import VLLMClient
 from fgrpo.runtime.worker_pool import ProcessGroup
 
@@ -118,10 +118,7 @@ def _started(
                 stderr=subprocess.STDOUT,
             )
         except OSError as error:
-            raise InputError(
-                f"Cannot run {command[0]!r}: {error.strerror}. Install vLLM in an environment of its own, "
-                "and pass the path of its `vllm` as --vllm-command."
-            ) from None
+            raise InputError(f"Cannot run {command[0]!r}: {error.strerror}. {VLLM_ADVICE}") from None
         lines = os.fdopen(os.dup(group.process.stdout.fileno()), "rb")  # the group closes its own
         copying = threading.Thread(target=_copy_log, args=(lines, output, secrets), daemon=True)
         copying.start()
