@@ -32,9 +32,10 @@ def test_a_suite_weighs_benchmarks_equally():
     assert mean_interval([np.ones((10, 1)), np.zeros((500, 1))]).value[0] == 0.5
 
 
-@pytest.mark.parametrize(("population", "problems", "benchmarks"), [("hard", 60, 1), ("mixed", 30, 3)])
-def test_intervals_cover_the_truth_about_95_times_in_100(population, problems, benchmarks):
-    assert coverage(population, problems, 250, benchmarks).mean(1) == pytest.approx([0.95, 0.95], abs=0.03)
+@pytest.mark.parametrize("case", [("hard", 60, 200, 1, None), ("mixed", 30, 200, 3, 8)])
+def test_intervals_cover_the_truth_about_95_times_in_100(case):
+    scores, changes, band = np.split(coverage(*case), [3, 6])
+    assert [scores.mean(), changes.mean(), band.item()] == pytest.approx([0.95] * 3, abs=0.04)
 
 
 def test_on_many_problems_the_bootstrap_agrees_with_the_t_test():

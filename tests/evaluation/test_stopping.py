@@ -137,13 +137,13 @@ def test_with_vllm_and_with_several_turns(job, model_folder, tmp_path):
         turns = {
             "environment_factory": tiny.Echo,
             "max_new_tokens": 12,
-            "verifier": lambda completion: "1" in completion,
+            "verifier": lambda completion: any(map(str.isdigit, completion)),
         }
         for name, how in {
             "vllm": {
                 "engine": "vllm",
                 "endpoint": server.url,
-                "verifier": lambda completion: "1" in completion,
+                "verifier": lambda completion: any(map(str.isdigit, completion)),
             },
             "turns": turns,
         }.items():

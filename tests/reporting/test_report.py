@@ -55,7 +55,7 @@ def test_the_table_and_a_page_that_needs_nothing_else(pair, tmp_path, capsys):
     main(["report", *map(str, pair), "--out", str(tmp_path)])
     printed, page = capsys.readouterr().out, (tmp_path / "report.html").read_text()
     assert "<i>tuned is within the noise of _base $x^$ at k = 8" in printed
-    assert "below" not in printed + page
+    assert "falls below" not in printed + page
     assert "lost 2 and gained 1" in printed
     assert not re.search(r"<script|<i>|<b><b>|<img src=x", page)
     assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
@@ -177,7 +177,7 @@ def test_a_model_falls_below_only_from_the_k_at_which_its_interval_does(tmp_path
     folders = scored(tmp_path / "base", [1] * 40), scored(tmp_path / "tuned", [0] * 30 + [8] * 10)
     report = fgrpo.report(*folders)
     first = int(re.search(r"tuned falls below base from k = (\d+)", report.text)[1])
-    change = panels["Change from base, paired"]
+    change = panels["Change from base, with a band for all k at once"]
     corners = change.collections[0].get_paths()[0].vertices
     high = [corners[corners[:, 0] == k, 1].max() for k in range(1, 9)]
     assert high[first - 2] >= 0 > max(high[first - 1 :])

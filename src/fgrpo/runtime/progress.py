@@ -22,7 +22,7 @@ class Advance:
         self._done: float = done
         self._last_line = -float("inf")
         self._task = bar.add_task(label, total=total, completed=done, status="")
-        self._start = time.monotonic(), self._done
+        self._start: tuple[float, float] = time.monotonic(), done
 
     def __call__(self, status: str, count: float = 1, timed: bool = True) -> None:
         """Without `timed`, the work so far, such as loading a model, is left out of the rate."""
