@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import hashlib
 import json
 import os
 import socket
@@ -18,7 +19,7 @@ ROUTES = {
     "GET": {"/health", "/v1/models", "/server_info"},
     "POST": {
         *("/v1/completions", "/collective_rpc", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
-        *("/reset_prefix_cache", "/sleep", "/wake_up"),
+        *("/reset_prefix_cache", "/sleep", "/wake_up", "/pause", "/resume", "/weight_checker"),
     },
 }
 
@@ -33,6 +34,7 @@ class MockVLLM(ThreadingTCPServer):
         self.url = None if uds else f"http://127.0.0.1:{self.server_address[1]}"
         self.source, self.models, self.lock = str(source), {}, threading.Lock()
         self.calls, self.missing_routes, self.ignores_reloads, self.dies_at_reload = [], (), False, None
+        self.paths, self.sources, self.asleep, self.paused = [], [], set(), False
         self.config = {
             "model_config": {
                 "logprobs_mode": "processed_logprobs",
@@ -50,16 +52,36 @@ class MockVLLM(ThreadingTCPServer):
             self.models[key] = AutoModelForCausalLM.from_pretrained(self.source)
         return self.models[key]
 
-    def answer(self, route, body):
+    def answer(self, path, body):
+        route = path.partition("?")[0]
         self.calls.append(route)
+        self.paths.append(path)
+        if route == "/sleep":
+            self.asleep = {"weights", "kv_cache"}
+            if path.endswith("2"):
+                self.model("").to_empty(device="cpu").apply(
+                    lambda m: [w.data.zero_() for w in m.parameters(False)]
+                )
+        if route == "/wake_up":
+            self.asleep = self.asleep - {path.partition("=")[2]} if "=" in path else set()
+        if route in ("/pause", "/resume"):
+            self.paused = route == "/pause"
+        if route == "/weight_checker":
+            weights = self.model("").named_parameters()
+            digests = {name: hashlib.sha256(weight.detach().numpy().tobytes()) for name, weight in weights}
+            return {
+                "checksums": {f"dp0:pp0:pcp0:tp0:{name}": own.hexdigest() for name, own in digests.items()}
+            }
         if route == "/v1/models":
             return {"data": [{"id": "served"}]}
         if route == "/server_info":
             return {"vllm_config": self.config}
         if route == "/v1/completions":
-            assert "/sleep" not in [call for call in self.calls if call in ("/sleep", "/wake_up")][-1:]
+            assert (self.asleep, self.paused) == (set(), False)
             return {"choices": [self.choice(body, index) for index in range(body["n"])]}
         if route in ("/collective_rpc", "/v1/load_lora_adapter"):
+            assert "weights" not in self.asleep
+            assert self.paused or self.asleep or "lora_path" in body
             self.load(body)
         return {"success": True}
 
@@ -78,6 +100,7 @@ class MockVLLM(ThreadingTCPServer):
             base = copy.deepcopy(self.model("base"))
             self.models["adapter"] = PeftModel.from_pretrained(base, body["lora_path"])
         else:
+            self.sources.append(body["kwargs"]["weights_path"])
             self.models["base"] = AutoModelForCausalLM.from_pretrained(body["kwargs"]["weights_path"]).float()
 
     def choice(self, body, index):
@@ -108,7 +131,7 @@ class Handler(BaseHTTPRequestHandler):
         route = self.path.partition("?")[0]
         found = route in ROUTES[self.command] and route not in self.server.missing_routes
         with self.server.lock:
-            reply = json.dumps(self.server.answer(route, body) if found else {"detail": "Not Found"})
+            reply = json.dumps(self.server.answer(self.path, body) if found else {"detail": "Not Found"})
         self.send_response(200 if found else 404)
         self.send_header("Content-Type", "application/json")
         self.end_headers()

@@ -13,7 +13,7 @@ from fgrpo.model import attention
 def test_every_check_passes_and_is_written_to_one_file(tmp_path):
     assert main(["--device", "cpu", "--shape", "tiny", "--out", str(tmp_path / "check.json")]) == 0
     results = json.loads((tmp_path / "check.json").read_text())
-    assert list(results) == ["machine", *correctness.CHECKS, "step"]
+    assert list(results) == ["machine", *correctness.CHECKS, "step", "vllm"]
     step = results["step"]
     assert min(step["step_seconds"], step["peak_gb"]) > 0
     assert all(any("mm" in row["name"] for row in rows) for rows in step["profile"].values())

@@ -23,23 +23,26 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument(
         "--shape", choices=models.SHAPES, help="of the timed model; by default the largest that fits"
     )
+    parser.add_argument("--vllm-command", default="vllm")
     given = parser.parse_args(arguments)
     given.out.parent.mkdir(parents=True, exist_ok=True)
 
     jobs = (
         {"machine": (models.describe_machine,)} | correctness.CHECKS | {"step": (step.measure, given.shape)}
     )
+    jobs["vllm"] = correctness.with_vllm, given.vllm_command
     results, pool = {}, WorkerPool([OFFLINE])
     for name, (function, *more) in jobs.items():
         began = time.monotonic()
-        limit = deadline - began if name == "step" else min(CHECK_SECONDS, deadline - began)
+        limit = deadline - began if name in ("step", "vllm") else min(CHECK_SECONDS, deadline - began)
         try:
             if limit <= 0:
                 raise TimeoutError("no time was left")
             result = pool.submit(function, given.device, *more, timeout=limit).result()
         except Exception as error:
             result = {"passed": False, "error": describe_error(error)}
-            pool.close()  # a CUDA error spoils its process, so the next check gets a new one
+        if "error" in result or name == "step":  # a CUDA error spoils its process, and a step fills the card
+            pool.close()
             pool = WorkerPool([OFFLINE])
         results[name] = result | {"seconds": round(time.monotonic() - began, 1)}
         given.out.write_text(json.dumps(results, indent=1) + "\n")

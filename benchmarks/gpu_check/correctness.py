@@ -1,21 +1,28 @@
 """Compare our fast paths with the plain Hugging Face model, and a resumed run with an unbroken one."""
 
 import json
+import shlex
+import shutil
+from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 import fgrpo
+from fgrpo.model import kernels, logprobs
 from fgrpo.model.attention import PromptGroup
 from fgrpo.model.capabilities import detect_capabilities
 from fgrpo.model.conversation import Prompt
 from fgrpo.model.loading import load_policy
-from fgrpo.model.logprobs import token_logprobs
+from fgrpo.model.logprobs import micro_batches, token_logprobs
 from fgrpo.model.policy import Policy
+from fgrpo.model.prefix import Prefix
 from fgrpo.model.settings import PolicySettings, RuntimeSettings
 from fgrpo.rollout.local import LocalSampler
 from fgrpo.rollout.sampler import Request
@@ -28,8 +35,14 @@ FLOAT32_LIMIT = 1e-3
 BFLOAT16_FACTOR = 3  # times the error that the plain model itself has in bfloat16
 
 
-def against_plain(device: str, dtype: str, lora_rank: int, share: bool, recompute: bool) -> dict[str, Any]:
-    """The reference is the plain model in float32 with eager attention, one unpadded row at a time."""
+def against_plain(
+    device: str, dtype: str, lora_rank: int, share: bool, recompute: bool, budget: int = 4096, chunk: int = 0
+) -> dict[str, Any]:
+    """The reference is the plain model in float32 with eager attention, one unpadded row at a time.
+
+    A small token `budget` splits the groups, and `chunk` is the number of tokens whose logits are held at
+    once.
+    """
     with TemporaryDirectory() as folder:
         source = save_tiny(Path(folder))
         policy, plain, exact = (_policy(source, device, d, lora_rank) for d in (dtype, dtype, "float32"))
@@ -42,12 +55,14 @@ def against_plain(device: str, dtype: str, lora_rank: int, share: bool, recomput
     batch = [PromptGroup(tokens(prompt), [tokens(n) for n in lengths]) for prompt, lengths in LENGTHS]
     for reference in (plain, exact):
         reference.model.set_attn_implementation("eager")
-    with policy.activation_checkpointing(recompute):
-        ours = token_logprobs(policy, batch).logprobs
     usual, expected = _plain_logprobs(plain, batch), _plain_logprobs(exact, batch)
-    advantages = torch.randn(len(ours), generator=generator).to(policy.device)
+    advantages = torch.randn(len(usual), generator=generator).to(policy.device)
+    with patch.object(logprobs, "logits_per_chunk", lambda _: (chunk or 4096) * policy.config.vocab_size):
+        ours = _backward(policy, batch, advantages, budget, recompute)
+    (usual @ advantages).backward()
+    (expected @ advantages).backward()
     gradients = [
-        _gradient(p, values @ advantages) for p, values in [(policy, ours), (plain, usual), (exact, expected)]
+        torch.cat([w.grad.flatten() for w in p.trainable().values()]) for p in (policy, plain, exact)
     ]
 
     requests = [
@@ -61,9 +76,9 @@ def against_plain(device: str, dtype: str, lora_rank: int, share: bool, recomput
         [value for r in responses for rollout in r.rollouts for value in rollout.logprobs]
     )
 
-    def errors(logprobs: Tensor, gradient: Tensor) -> list[float]:
+    def errors(values: Tensor, gradient: Tensor) -> list[float]:
         relative = (gradient - gradients[2]).norm() / gradients[2].norm()
-        return [(logprobs - expected).abs().mean().item(), relative.item()]
+        return [(values - expected).abs().mean().item(), relative.item()]
 
     found = errors(ours, gradients[0])
     found.append((reported - _plain_logprobs(exact, sampled).cpu()).abs().mean().item())
@@ -77,30 +92,67 @@ def against_plain(device: str, dtype: str, lora_rank: int, share: bool, recomput
     }
 
 
-def resuming(device: str, lora_rank: int) -> dict[str, Any]:
+def _backward(
+    policy: Policy, batch: list[PromptGroup], advantages: Tensor, budget: int, recompute: bool
+) -> Tensor:
+    """Back-propagate as the trainer does, with its kernels in every layer. Return the log-probabilities."""
+    found: list[Tensor] = []
+    with (
+        patch.object(kernels, "MIN_WEIGHTS", 1),
+        kernels.training_kernels(policy),
+        policy.activation_checkpointing(recompute),
+    ):
+        for prompt, parts in groupby(
+            micro_batches(policy, batch, budget), lambda p: p.split and p.batch[0].prompt
+        ):
+            prefix = Prefix(policy, prompt) if prompt and policy.shares_prefix else None
+            for part in parts:
+                values, start = (
+                    token_logprobs(policy, part.batch, prefix=prefix).logprobs,
+                    sum(map(len, found)),
+                )
+                (values @ advantages[start : start + len(values)]).backward()
+                found.append(values.detach())
+            if prefix:
+                prefix.backward()
+    return torch.cat(found)
+
+
+def resuming(device: str, changes: dict[str, Any]) -> dict[str, Any]:
     """Sums on a GPU have no fixed order, so the two runs may differ a little."""
+    if {"load_in_4bit", "optimizer"} & set(changes) and not find_spec("bitsandbytes"):
+        return {"passed": True, "skipped": "bitsandbytes is not installed"}
     with TemporaryDirectory() as name:
         folder = Path(name)
-        rows = [json.dumps({"prompt": f"{number} + 1 =", "answer": "0"}) for number in range(8)]
-        (folder / "data.jsonl").write_text("\n".join(rows))
-        settings = {
-            "model": save_tiny(folder / "base"),
-            "data": folder / "data.jsonl",
-            "verifier": _alternating,
-        }
-        settings |= {"device": device, "dtype": "float32", "lora_rank": lora_rank, "lr": 1e-4}
-        settings |= {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 4}
-        fgrpo.train(**settings, out=folder / "whole", steps=4)
-        fgrpo.train(**settings, out=folder / "resumed", steps=2)
-        fgrpo.train(**settings, out=folder / "resumed", steps=4, resume=True)
-        base, whole, resumed = (
-            torch.cat(
-                [w.flatten() for _, w in sorted(load_file(folder / path / "model.safetensors").items())]
-            )
-            for path in ("base", "whole/model", "resumed/model")
+        settings = _run_settings(folder, device) | {"dtype": "float32"} | changes
+        runs = [
+            fgrpo.train(**settings, out=folder / out, steps=steps, resume=True).model
+            for out, steps in [("start", 0), ("whole", 4), ("resumed", 2), ("resumed", 4)]
+        ]
+        base, whole, _, resumed = (
+            torch.cat([w.flatten() for _, w in sorted(load_file(path / "model.safetensors").items())])
+            for path in runs
         )
     difference = ((resumed - whole).norm() / (whole - base).norm()).item()
     return {"passed": difference <= 0.05, "difference_over_update": difference}
+
+
+def with_vllm(device: str, command: str) -> dict[str, Any]:
+    """A run stops by itself if a sync's checksums or log-probabilities are wrong."""
+    if not shutil.which(Path(shlex.split(command)[0]).expanduser()):
+        return {"passed": True, "skipped": "vLLM is not installed; --vllm-command names it"}
+    with TemporaryDirectory() as name:
+        server = {"engine": "vllm", "vllm_command": command, "vllm_args": "--enforce-eager"}
+        run = fgrpo.train(**_run_settings(Path(name), device), **server, steps=2, out=Path(name, "run"))
+    gaps = [row["sampler_logprob_gap"] for row in run.metrics]
+    return {"passed": all(row["grad_norm"] > 0 for row in run.metrics), "sampler_logprob_gap": max(gaps)}
+
+
+def _run_settings(folder: Path, device: str) -> dict[str, Any]:
+    rows = [json.dumps({"prompt": f"{number} + 1 =", "answer": "0"}) for number in range(8)]
+    (folder / "data.jsonl").write_text("\n".join(rows))
+    files = {"model": save_tiny(folder / "base"), "data": folder / "data.jsonl", "verifier": _alternating}
+    return files | {"device": device, "lr": 1e-4, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 4}
 
 
 def _alternating(completions: list[Any], **_: Any) -> list[float]:
@@ -128,10 +180,6 @@ def _plain_logprobs(policy: Policy, batch: list[PromptGroup]) -> Tensor:
     return torch.cat(parts)
 
 
-def _gradient(policy: Policy, loss: Tensor) -> Tensor:
-    return torch.cat([part.flatten() for part in torch.autograd.grad(loss, [*policy.trainable().values()])])
-
-
 CHECKS: dict[str, tuple[Any, ...]] = {}
 for _dtype in ("float32", "bfloat16"):
     CHECKS |= {
@@ -139,5 +187,12 @@ for _dtype in ("float32", "bfloat16"):
         f"{_dtype} without prefix sharing": (against_plain, _dtype, 0, False, False),
         f"{_dtype} with activation checkpointing": (against_plain, _dtype, 0, True, True),
         f"{_dtype} with LoRA": (against_plain, _dtype, 4, True, False),
+        f"{_dtype} with split groups": (against_plain, _dtype, 0, True, False, 140),
+        f"{_dtype} with the head in chunks": (against_plain, _dtype, 0, True, False, 4096, 50),
     }
-CHECKS |= {"resuming": (resuming, 0), "resuming with LoRA": (resuming, 4)}
+CHECKS |= {
+    "resuming": (resuming, {}),
+    "resuming with LoRA": (resuming, {"lora_rank": 4}),
+    "resuming in 4 bits": (resuming, {"lora_rank": 4, "load_in_4bit": True, "dtype": "auto"}),
+    "resuming with adamw_8bit": (resuming, {"optimizer": "adamw_8bit"}),
+}

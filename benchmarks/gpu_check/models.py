@@ -14,22 +14,23 @@ from fgrpo.storage.folders import library_versions
 
 # Layers, width, the MLP's width, heads, key heads and vocabulary.
 SHAPES = {
+    "qwen2.5-7b": (28, 3584, 18944, 28, 4, 152064),
     "qwen2.5-1.5b": (28, 1536, 8960, 12, 2, 151936),
     "qwen2.5-0.5b": (24, 896, 4864, 14, 2, 151936),
     "tiny": (2, 128, 256, 2, 1, 256),
 }
 
 
-def config(shape: str) -> Qwen2Config:
-    layers, width, mlp, heads, key_heads, vocabulary = SHAPES[shape]
+def config(shape: str, layers: int | None = None) -> Qwen2Config:
+    usual, width, mlp, heads, key_heads, vocabulary = SHAPES[shape]
     return Qwen2Config(
         vocab_size=vocabulary,
-        num_hidden_layers=layers,
+        num_hidden_layers=layers or usual,
         hidden_size=width,
         intermediate_size=mlp,
         num_attention_heads=heads,
         num_key_value_heads=key_heads,
-        tie_word_embeddings=True,
+        tie_word_embeddings=shape != "qwen2.5-7b",
         eos_token_id=0,
         initializer_range=0.1 if shape == "tiny" else 0.02,  # large, so that attending to a wrong token shows
     )

@@ -18,14 +18,15 @@ from fgrpo.objective.advantage import choose_rule
 from fgrpo.rollout.collector import Group
 from fgrpo.rollout.local import LocalSampler
 from fgrpo.rollout.sampler import Request
-from fgrpo.runtime.machine import device_memory
+from fgrpo.runtime.machine import available_memory
 from fgrpo.training.learner import AdvantageEstimator, ScoredGroup
-from fgrpo.training.memory import estimate_memory
+from fgrpo.training.memory import RUNTIME_BYTES, estimate_memory
 from fgrpo.training.settings import TrainSettings
 from fgrpo.training.setup import create_learner
 from fgrpo.verifiers.verdict import Verdict
 from gpu_check import models
 
+MEMORY_LIMIT = 0.2  # of the estimate. Whole groups seldom fill the token budget, so the peak may be lower.
 PROFILED_TOKENS = 4  # a profile of a whole completion would hold millions of events
 
 
@@ -44,11 +45,14 @@ def measure(name: str, shape: str | None) -> dict[str, Any]:
         | {"group_size": group, "max_prompt_tokens": prompt_tokens}
     )
     estimates = {
-        s: estimate_memory(models.config(s), settings, dtype, device, new_tokens, 0).peak()
+        s: estimate_memory(models.config(s), settings, dtype, device, new_tokens, 0)
         for s in models.SHAPES
+        if s != "qwen2.5-7b"
     }
-    room = device_memory(device) * (0.9 if gpu else 0.5)
-    shape = shape or next((s for s, needed in estimates.items() if needed < room), "tiny")
+    room = available_memory(device) * (0.9 if gpu else 0.5)
+    shape = shape or next((s for s, needed in estimates.items() if needed.peak() < room), "tiny")
+    estimate = estimates[shape]
+    settings = settings.model_copy(update={"micro_batch_tokens": estimate.micro_batch_tokens})
 
     if gpu:
         torch.cuda.set_device(device.index or 0)
@@ -85,8 +89,12 @@ def measure(name: str, shape: str | None) -> dict[str, Any]:
         ended = now()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     tokens = sum(len(rollout.tokens) for item in batch for rollout in item.group.rollouts)
+    peak = torch.cuda.max_memory_allocated() + RUNTIME_BYTES if gpu else resident
     return {
-        "passed": obstacle is None and metrics["grad_norm"] > 0,
+        # A CPU's peak includes whatever else its process has done.
+        "passed": obstacle is None
+        and metrics["grad_norm"] > 0
+        and (not gpu or abs(peak / estimate.peak() - 1) <= MEMORY_LIMIT),
         "shape": shape,
         "dtype": str(dtype).removeprefix("torch."),
         "batch": f"{prompts} x {group} rollouts of {prompt_tokens} + {new_tokens} tokens",
@@ -94,8 +102,8 @@ def measure(name: str, shape: str | None) -> dict[str, Any]:
         "sampling_seconds": sampled - began,
         "update_seconds": ended - sampled,
         "sampled_tokens_per_second": tokens / (sampled - began),
-        "peak_gb": (torch.cuda.max_memory_allocated() if gpu else resident) / 1e9,
-        "estimated_gb": estimates[shape] / 1e9,
+        "peak_gb": peak / 1e9,
+        "estimated_gb": estimate.peak() / 1e9,
         **({"no_prefix_sharing": obstacle} if obstacle else {}),
         "profile": {
             "sampling": _profile(lambda: sample(3, PROFILED_TOKENS), gpu),

@@ -4,5 +4,4 @@ out: runs/qwen2.5-math-1.5b-lora
 
 lora_rank: 32
 prompts_per_step: 32
-micro_batch_tokens: 4096
 lr: 1e-5

@@ -16,6 +16,5 @@ updates_per_step: 2
 group_size: 8
 max_prompt_tokens: 1024
 max_new_tokens: 3072  # with the prompt, the model's whole context
-micro_batch_tokens: 8192
 lr: 1e-6
 lr_warmup_steps: 10

@@ -4,5 +4,4 @@ model: Qwen/Qwen2.5-Math-7B
 out: runs/qwen2.5-math-7b-lora
 
 lora_rank: 32
-micro_batch_tokens: 4096
 lr: 1e-5

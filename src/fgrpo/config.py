@@ -155,6 +155,7 @@ _OTHER_TOOLS = {
     "learning_rate": "lr",
     "max_completion_length": "max_new_tokens",
     "num_generations": "group_size",
+    "optim": "optimizer",
     "output_dir": "out",
     "max_tool_calling_iterations": "max_turns",
     "reward_funcs": "rewards",

@@ -81,6 +81,11 @@ def test_the_command():
     )
     assert ServerPlan("m", "float32", 9, lora_rank=8, devices="0").served_dtype == "auto"
     assert "--data-parallel-size 2" in line(devices="2,3")
+    assert "--api-server-count" not in line(devices="2,3")
+    assert "--tensor-parallel-size 2 --api-server-count 1" in line(
+        devices="2,3", lora_rank=8, has_experts=True
+    )
+    assert server_environment(ServerPlan("m", "float32", 9, stop_strings=6))["VLLM_MAX_STOP_STRINGS"] == "6"
     assert "--data-parallel-size" not in line("--tensor_parallel_size=2", devices="2,3") + line(devices="2")
 
 

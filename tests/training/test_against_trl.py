@@ -61,7 +61,7 @@ def test_the_gradient_is_trls_with_flat_groups_skipped(tmp_path, monkeypatch, lo
     policy = tiny.policy(share=share)
     settings = TrainSettings(model="m", data="d", out="o", gamma=0, micro_batch_tokens=50, **shared, **ours)
     learner = create_learner(policy, settings, LIMIT)
-    learner.optimizer.register_step_pre_hook(lambda *_: gradients.append(tiny.gradient(policy.model)))
+    learner.optimizer.adamw.register_step_pre_hook(lambda *_: gradients.append(tiny.gradient(policy.model)))
     learner.update(tiny.scored(groups, settings, LIMIT), 1)
 
     theirs, found = gradients
@@ -110,7 +110,7 @@ def test_gspo_has_the_gradient_of_trls_sequence_level_ratio(tmp_path):
             policy.model.load_state_dict(weights[1])
 
         learner._add_old_and_reference_logprobs = move_on
-        learner.optimizer.register_step_pre_hook(lambda *_: found.append(tiny.gradient(policy.model)))
+        learner.optimizer.adamw.register_step_pre_hook(lambda *_: found.append(tiny.gradient(policy.model)))
         return learner.update(tiny.scored(groups, settings, LIMIT), 1), found[0]
 
     metrics, found = ours(0)

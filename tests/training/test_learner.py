@@ -61,7 +61,7 @@ def learn(groups, policy=None, **values):
     settings = TrainSettings(model="m", data="d", out="o", **ONLY_THE_LOSS | values)
     policy = policy or tiny.policy(share=settings.share_prefix)
     learner, gradients = create_learner(policy, settings, LIMIT), []
-    learner.optimizer.register_step_pre_hook(lambda *_: gradients.append(tiny.gradient(policy.model)))
+    learner.optimizer.adamw.register_step_pre_hook(lambda *_: gradients.append(tiny.gradient(policy.model)))
     return gradients, learner.update(tiny.scored(groups, settings, LIMIT), 1)
 
 
@@ -249,7 +249,7 @@ def test_truncated_importance_sampling_against_a_naive_loop(algorithm, cap):
     settings, policy, gradients = TrainSettings(model="m", data="d", out="o", **values), tiny.policy(), []
     learner = create_learner(policy, settings, LIMIT)
     learner.correction = SamplerCorrection(max_gap=1, cap=cap)
-    learner.optimizer.register_step_pre_hook(lambda *_: gradients.append(tiny.gradient(policy.model)))
+    learner.optimizer.adamw.register_step_pre_hook(lambda *_: gradients.append(tiny.gradient(policy.model)))
     metrics = learner.update(tiny.scored(groups, settings, LIMIT), 1)
     assert 0 < capped < total
     torch.testing.assert_close(gradients[0], tiny.gradient(model), atol=1e-5, rtol=1e-3)

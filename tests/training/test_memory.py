@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -6,8 +7,9 @@ import torch
 from transformers import Qwen2Config
 
 import fgrpo
+from fgrpo.model import footprint
 from fgrpo.model.loading import load_policy
-from fgrpo.training import setup
+from fgrpo.training import memory, setup
 from fgrpo.training.memory import estimate_memory, warn_if_too_large
 from fgrpo.training.recipe import resolve_settings
 from fgrpo.training.settings import TrainSettings
@@ -26,12 +28,18 @@ def warning(caplog, recipe, gigabytes, **changes):
         **dict(zip([*FIELDS.split(), "tie_word_embeddings"], QWEN[settings.model], strict=True))
     )
     gpu = torch.bfloat16, torch.device("cuda")
-    estimate = estimate_memory(config, settings, *gpu, settings.max_new_tokens, settings.lora_rank)
+    with (
+        patch.object(memory, "available_memory", lambda _: gigabytes * 1e9),
+        patch.object(footprint, "device_memory", lambda _: gigabytes * 1e9),
+    ):
+        estimate = estimate_memory(config, settings, *gpu, settings.max_new_tokens, settings.lora_rank)
     warn_if_too_large(estimate, settings, gigabytes * 1e9)
     return caplog.text
 
 
-@pytest.mark.parametrize(("recipe", "gigabytes"), [("1.5b", 80), ("7b-lora", 80), ("1.5b-lora", 24)])
+@pytest.mark.parametrize(
+    ("recipe", "gigabytes"), [("1.5b", 80), ("7b-lora", 80), ("1.5b-lora", 24), ("7b-qlora", 24)]
+)
 def test_each_one_gpu_recipe_fits_its_card_with_room_to_spare(caplog, recipe, gigabytes):
     assert warning(caplog, recipe, 0.8 * gigabytes) == ""
 
@@ -64,12 +72,12 @@ def test_the_state_is_counted_from_the_real_weights(model_folder, rank):
     actual = sum(weight.nbytes for weight in policy.model.parameters()) + 8 * trained
     assert (
         estimate_memory(tiny.model().config, settings, torch.float32, policy.device, 8, rank).state
-        == actual + 1.5e9
+        == actual + 1e9
     )
 
 
 def test_the_warning_comes_before_the_weights_are_loaded(model_folder, sums, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(setup, "device_memory", lambda _: 1e9)
+    monkeypatch.setattr(memory, "available_memory", lambda _: 1e9)
     monkeypatch.setattr(setup, "load_policy", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         fgrpo.train(model=model_folder, data=sums, out=tmp_path / "run", verifier_workers=0)

@@ -1,10 +1,9 @@
 """Training, evaluating and sweeping through a mock of vLLM. test_real_vllm.py uses the real one."""
 
+import hashlib
 import shutil
 import subprocess
 import threading
-from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -15,13 +14,11 @@ from safetensors.torch import load_file
 import fgrpo
 from fgrpo.cli.main import main
 from fgrpo.redaction import redacted
-from fgrpo.rollout import engine
-from fgrpo.rollout.vllm.client import VLLMClient
+from fgrpo.rollout.vllm import sampler as vllm_sampler
+from fgrpo.rollout.vllm import weights
 from fgrpo.rollout.vllm.sampler import VLLMSampler
-from fgrpo.rollout.vllm.server import Server
 from fgrpo.storage.files import read_rows
 from fgrpo.training import setup
-from fgrpo.training.settings import TrainSettings
 from fgrpo.training.trackers import open_trackers
 
 SIZES = {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 3, "lr": 1e-2, "steps": 3}
@@ -55,18 +52,16 @@ def test_the_server_follows_the_trainer(train, server, changes):
     run = train(temperature=0.7, holdout=2, eval_samples=2, lr=1e-3, **changes)
     assert [(row["sampler_logprob_gap"] < 1e-4, row["staleness"]) for row in run.metrics] == [(True, 0)] * 3
     assert [row["step"] for row in run.evals] == [0, 3]
-    load = "/v1/load_lora_adapter" if "lora_rank" in changes else "/collective_rpc"
-    assert [
-        after for call, after in zip(server.calls, [*server.calls[1:], None], strict=True) if call == load
-    ] == ["/reset_prefix_cache"] * 4
+    assert server.calls.count("/v1/load_lora_adapter" if "lora_rank" in changes else "/collective_rpc") == 4
+    assert server.calls.count("/reset_prefix_cache") == 4
     assert server.calls.count("/v1/unload_lora_adapter") == 3 * ("lora_rank" in changes)
     assert not (run.out / ".vllm-weights").exists()
 
 
-@pytest.mark.parametrize("changes", [{}, {"lora_rank": 2, "lr": 0.1}, {"max_staleness": 1}])
+@pytest.mark.parametrize("changes", [{"lr": 1e-7}, {"lora_rank": 2, "lr": 0.1}, {"max_staleness": 1}])
 def test_a_reload_that_changes_nothing_stops_the_run(train, server, tmp_path, changes):
     server.ignores_reloads = True
-    with pytest.raises(fgrpo.FgrpoError, match=r"sampler_logprob_gap is .* not sampling from the weights"):
+    with pytest.raises(fgrpo.FgrpoError, match="not sampling from the weights"):
         train(**changes)
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-000001"]
     server.ignores_reloads = False
@@ -202,49 +197,47 @@ def test_a_sweeps_runs_take_turns_on_one_server(server, model_folder, sums, tmp_
     assert [read_rows(path)[0]["sampler_logprob_gap"] < 1e-4 for path in logs] == [True, True]
 
 
-def test_a_server_on_the_trainers_gpu_sleeps_during_the_update(server, tmp_path):
-    policy = tiny.policy()
-    with closing(VLLMClient(server.url, "", 60)) as client:
-        served = Server(client, "served", "float32")
-        sampler = VLLMSampler(served, policy.tokenizer, [tiny.EOS], tmp_path / "w", 2, sleep_mode=True)
-        for version in (0, 1):
-            sampler.sync(policy, version)
-            ((rollout,),) = tiny.sample(sampler, [tiny.request([5, 6], [0], (0,))])
-            assert rollout.policy_version == version
-    step = ["/collective_rpc", "/reset_prefix_cache", "/v1/completions", "/sleep"]
-    assert server.calls == [*step, "/wake_up", *step]
-
-
-@pytest.mark.parametrize(
-    ("changes", "devices", "sleeps", "share"),
-    [
-        ({}, "5", True, 0.6),
-        ({"max_staleness": 1}, "5", False, 0.35),
-        ({"vllm_devices": "5,6"}, "5,6", True, 0.6),
-        ({"vllm_devices": 6}, "6", False, None),
-    ],
-)
-def test_how_a_gpu_is_shared(monkeypatch, tmp_path, changes, devices, sleeps, share):
-    def stop_at(plan, *_):
-        raise LookupError(plan)
-
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
-    monkeypatch.setattr(engine, "device_memory", lambda _: 80e9)
-    monkeypatch.setattr("fgrpo.rollout.vllm.server.open_server", stop_at)
-    settings = TrainSettings(model="m", data="d", out="o", engine="vllm", **changes)
-    model = SimpleNamespace(name_or_path="m")
-    policy = SimpleNamespace(device=torch.device("cuda:1"), dtype=torch.bfloat16, model=model, adapter=None)
-    policy.tokenizer = policy.stop_tokens = None
-    trained = engine.Trained(policy, state_bytes=20e9, update_bytes=20e9)
-    opened = engine.open_sampler(settings, trained, engine.Lengths(1, 2), tmp_path)
-    with pytest.raises(LookupError) as stopped, opened:
-        pass
-    plan = stopped.value.args[0]
-    assert (plan.devices, plan.sleep_mode, plan.gpu_memory_utilization) == (
-        devices,
-        sleeps,
-        pytest.approx(share),
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_server_on_the_trainers_gpu_sleeps_once_a_step_whatever_the_turns(train, server, monkeypatch, rank):
+    monkeypatch.setattr(
+        vllm_sampler, "VLLMSampler", lambda *a, **k: VLLMSampler(*a, **k | {"sleep_mode": True})
     )
+    train(verifier=None, environment_factory=tiny.Echo, max_new_tokens=40, steps=2, lr=1e-3, lora_rank=rank)
+    full = ["/sleep?level=2", "/wake_up?tags=weights", "/wake_up?tags=kv_cache"]
+    assert [p for p in server.paths if "sleep" in p or "wake" in p] == 2 * (
+        ["/sleep?level=1", "/wake_up"] if rank else full
+    )
+
+
+def test_a_float32_trainer_refuses_a_bfloat16_server_at_the_start(train, server):
+    server.config["model_config"]["dtype"] = "torch.bfloat16"
+    with pytest.raises(fgrpo.InputError, match="Pass --dtype bfloat16"):
+        train()
+    assert "/v1/completions" not in server.calls
+
+
+def test_weights_go_through_shared_memory_if_they_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "SHARED_MEMORY", shared := tmp_path / "shm")
+    shared.mkdir()
+    for size, ours, parent in [(10, True, shared), (10**15, True, tmp_path), (10, False, tmp_path)]:
+        with weights.staging_folder(tmp_path / "w", size, ours) as folder:
+            assert folder.parent == parent
+            folder.mkdir(exist_ok=True)
+        assert not folder.exists()
+
+
+def test_checksums_of_fused_layers_and_of_a_sharded_server(model_folder):
+    sent, saved = weights.file_checksums(model_folder), load_file(model_folder / "model.safetensors")
+    joined = torch.cat([saved[f"model.layers.1.self_attn.{part}_proj.weight"] for part in "qkv"])
+    assert (
+        sent["model.layers.1.self_attn.qkv_proj.weight"]
+        == hashlib.sha256(joined.numpy().tobytes()).hexdigest()
+    )
+    check = weights.SyncCheck()
+    check.check({"w": "1"}, {"dp0:tp0:w": "a", "dp0:tp1:w": "b", "dp1:tp0:w": "a"})
+    check.check({"w": "2"}, {"dp0:tp0:w": "a", "dp0:tp1:w": "c", "dp1:tp0:w": "d"})
+    with pytest.raises(fgrpo.FgrpoError, match="dp1:tp0:w"):
+        check.check({"w": "3"}, {"dp0:tp0:w": "e", "dp0:tp1:w": "f", "dp1:tp0:w": "d"})
 
 
 def test_an_environment_trains_and_evaluates_through_the_server(train, server, sums, tmp_path):

@@ -21,6 +21,7 @@ from fgrpo.model.source import owning_run
 from fgrpo.runtime.budget import announce, counted
 from fgrpo.runtime.callbacks import Callbacks
 from fgrpo.runtime.distributed import init_distributed
+from fgrpo.runtime.machine import releasing_gpu_memory
 from fgrpo.runtime.python_objects import name_data
 from fgrpo.runtime.signals import handle_sigterm
 from fgrpo.storage.folders import CONFIG, check_kind, is_of_kind, read_config
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 
 @handle_sigterm()
+@releasing_gpu_memory()
 def evaluate(*, callbacks: Any = (), dry_run: bool = False, **settings: Any) -> dict[str, Any]:
     """Sample and grade, as `fgrpo eval` does. An evaluation already in `out` is continued or extended.
 

@@ -28,6 +28,7 @@ from fgrpo.rollout.tools.toolbox import Toolbox
 from fgrpo.rollout.tools.turns import Turns, with_observation
 from fgrpo.runtime.callbacks import Callbacks
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
+from fgrpo.runtime.machine import release_gpu_memory
 from fgrpo.runtime.progress import progress
 from fgrpo.storage.files import scan_rows
 from fgrpo.storage.folders import write_config
@@ -39,6 +40,7 @@ from fgrpo.verifiers.verifier import Verifier, refuse_ungradable
 log = logging.getLogger(__name__)
 
 Rows = list[dict[str, Any]]
+_REQUEST_SIZE = 64  # samples that are stored together, and environments at once, if no batch size is set
 
 
 class Further(NamedTuple):
@@ -95,6 +97,7 @@ class Evaluator:
         self._model_stack.close()
         if held:
             gc.collect()  # a policy refers to itself, and its memory is needed for the next one
+            release_gpu_memory()
 
     def settle(self, out: Path | str, samples: float, timed: bool = True) -> None:
         """Count so many of an evaluation's planned samples as done."""
@@ -276,7 +279,7 @@ class Evaluator:
         )
         # One vLLM server samples everything, so the other ranks have no work.
         distributed = SINGLE_PROCESS if settings.engine == "vllm" else self._distributed
-        return sampling.sharded(draw, requests, settings.sampling_batch_size, distributed)
+        return sampling.sharded(draw, requests, settings.sampling_batch_size or _REQUEST_SIZE, distributed)
 
     def _from_server(
         self,
@@ -307,11 +310,14 @@ class Evaluator:
         from fgrpo.model.policy import find_context_length
         from fgrpo.model.prompts import PromptRenderer
 
-        files = read_model_files(settings.model, settings.trust_remote_code)
+        files = read_model_files(settings.model, settings.trust_remote_code, settings.load_in_4bit)
         render = PromptRenderer(
             files.tokenizer, settings.section(PromptSettings), toolbox.schemas if toolbox else ()
         )
-        limit, size = settings.max_new_tokens or DEFAULT_NEW_TOKENS, settings.sampling_batch_size
+        limit, size = (
+            settings.max_new_tokens or DEFAULT_NEW_TOKENS,
+            settings.sampling_batch_size or _REQUEST_SIZE,
+        )
         context = find_context_length(files.config.get_text_config())
         fitting, too_long, longest = [], [], list[int]()
         for request in requests:

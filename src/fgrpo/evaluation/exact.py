@@ -153,7 +153,7 @@ def exact_rows(
     """Return the rows of problems.jsonl at each temperature, with each problem's probability of `success`."""
     if settings.text_only:
         raise InputError("Exact scores need the model itself, which a server does not give.")
-    files = read_model_files(settings.model, settings.trust_remote_code)
+    files = read_model_files(settings.model, settings.trust_remote_code, settings.load_in_4bit)
     if obstacle := exact_obstacle(settings, benchmarks, files.tokenizer):
         raise InputError(f"The evaluation cannot be exact: {obstacle}.")
     for name, found in benchmarks.items():

@@ -26,6 +26,7 @@ from fgrpo.model.policy import Policy
 from fgrpo.model.prompts import PromptRenderer
 from fgrpo.model.settings import PromptSettings, RuntimeSettings
 from fgrpo.model.source import weights_fingerprint
+from fgrpo.runtime.machine import release_gpu_memory, releasing_gpu_memory
 from fgrpo.runtime.progress import progress
 from fgrpo.storage.files import read_rows, row_at, scan_rows, write_json, write_rows
 from fgrpo.storage.folders import (
@@ -91,6 +92,7 @@ def vocabulary_fingerprint(policy: Policy, rows: Sequence[Mapping[str, Any]]) ->
     return hashlib.sha256(ascii([names.get(token) for token in used]).encode()).hexdigest()
 
 
+@releasing_gpu_memory()
 def forgetting(evaluation: Path, **values: Any) -> dict[str, Any]:
     settings = ForgettingSettings.from_values(resolve_paths(values, Path.cwd(), ForgettingSettings))
     folder = Path(settings.out).expanduser()
@@ -136,6 +138,7 @@ def forgetting(evaluation: Path, **values: Any) -> dict[str, Any]:
             write_rows(folder / TRAJECTORIES, kept.rows)
             write_json(folder / store.SUMMARY, summary)
         for model in settings.model:
+            release_gpu_memory()  # the last model's
             summary["models"][model] = _measure(kept, model, runtime)
             write_json(folder / store.SUMMARY, summary)
     return summary

@@ -21,7 +21,7 @@ from fgrpo.evaluation.selection import (
     padded_curve,
     split_keys,
 )
-from fgrpo.evaluation.settings import SEARCH_SUCCESSES, EvalSettings, GridSettings
+from fgrpo.evaluation.settings import EvalSettings, GridSettings
 from fgrpo.evaluation.store import SUMMARY, Benchmark, Evaluation
 from fgrpo.model.source import checkpoints_of
 from fgrpo.runtime.distributed import Distributed
@@ -33,6 +33,7 @@ from fgrpo.storage.upgrade import FORMAT_VERSION
 log = logging.getLogger(__name__)
 
 _FIRST_SAMPLES = 16  # which every candidate gets on every problem
+_MAX_SUCCESSES = 8  # unless the user has set a number
 
 
 class Listed(NamedTuple):
@@ -250,7 +251,7 @@ class GridSearch:
             "seed": (settings.seed + entry.step) % 2**32,
         }
         if candidate not in self._complete:
-            own["max_successes"] = settings.max_successes or SEARCH_SUCCESSES
+            own["max_successes"] = settings.max_successes or _MAX_SUCCESSES
         # At other temperatures a model may ramble or repeat itself, whatever the limit.
         check_limit = self._check_limit and candidate.temperature == self._fixed[candidate.label]
         evaluation = self._evaluator.run(settings, self._problems, check_limit, further, not further, **own)

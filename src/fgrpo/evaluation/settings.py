@@ -16,8 +16,6 @@ from fgrpo.rollout.settings import (
 )
 from fgrpo.verifiers.settings import VerifierSettings
 
-SEARCH_SUCCESSES = 8  # where a search stops sampling a problem, unless the user has set max_successes
-
 
 class EvalJob(Settings):
     """Evaluation"""

@@ -19,6 +19,7 @@ IMPLEMENTATION = "fgrpo_shared_prefix"
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask")
 _SHORT_ROW = 512  # up to this length, the causal kernel on a CPU skips no work
 _BRANCHED_QUERIES = 512  # the most queries in a row that holds several sequences, which bounds its mask
+_MASK_ALIGNMENT = 8  # CUDA copies a mask of any other width, in every layer
 
 
 class Layout(Protocol):
@@ -93,6 +94,23 @@ class _Block:
     mask: Tensor | None  # [rows, 1, q, k], or None for plain causal attention
 
 
+class _Slots(NamedTuple):
+    """Those of all blocks. One gather for them all makes one gradient, and not one for each block."""
+
+    flat: Tensor
+    shapes: list[torch.Size]
+
+    @classmethod
+    def of(cls, blocks: Sequence[Tensor]) -> "_Slots":
+        return cls(torch.cat([slots.flatten() for slots in blocks]), [slots.shape for slots in blocks])
+
+
+def _gather_blocks(states: Tensor, slots: _Slots) -> list[Tensor]:
+    rows = states.index_select(0, slots.flat)
+    parts = rows.split([shape.numel() for shape in slots.shapes]) if slots.shapes[1:] else [rows]
+    return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, slots.shapes, strict=True)]
+
+
 class Pack:
     """A flat batch in which a prefix that several sequences share, even in completions, is stored once."""
 
@@ -112,8 +130,8 @@ class Pack:
             slots = np.concatenate([slots[:shared], positions[-1] + size - shared])
             rows[sequence], before, size = _Row(slots, shared), own, int(slots[-1]) + 1
 
-        self.tokens = torch.from_numpy(np.concatenate(tokens)).to(device)
-        self.positions = torch.from_numpy(np.concatenate(positions)).to(device)
+        self.tokens = upload(np.concatenate(tokens), device)
+        self.positions = upload(np.concatenate(positions), device)
         self.prompts = [rows[tuple(prompt)].slots for prompt, _ in batch]
         predicting = (
             rows[sequence].slots[len(prompt) - 1 :]
@@ -122,6 +140,9 @@ class Pack:
         )
         self.predictors = np.concatenate([slots[:0], *predicting])  # a slot for each completion token
         self._blocks, self._outputs = _plan(list(rows.values()), size, device)
+        self._queries, self._keys = (
+            _Slots.of([getattr(b, part) for b in self._blocks]) for part in ("queries", "keys")
+        )
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if query.is_cpu and query.dtype != torch.float32 and any(b.mask is not None for b in self._blocks):
@@ -131,26 +152,37 @@ class Pack:
         return self._attend(query, key, value, scale)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        repeats = query.shape[1] // key.shape[1]
-        if repeats > 1 and query.is_cuda:
-            # CUDA's memory-efficient kernel, the one for masks and float32, needs equal head counts.
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        for block in self._blocks:
+        outputs = []
+        gathered = (
+            _gather_blocks(states, slots)
+            for states, slots in [(query, self._queries), (key, self._keys), (value, self._keys)]
+        )
+        for block, queries, keys, values in zip(self._blocks, *gathered, strict=True):
             block.mask = None if block.mask is None else block.mask.to(query.dtype)  # once, for all layers
-        outputs = [
-            scaled_dot_product_attention(
-                gather_rows(query, block.queries),
-                gather_rows(key, block.keys),
-                gather_rows(value, block.keys),
-                attn_mask=block.mask,
-                is_causal=block.mask is None,
-                scale=scale,
-                enable_gqa=query.shape[1] != key.shape[1],
+            repeats = query.shape[1] // key.shape[1]
+            if repeats > 1 and query.is_cuda and (block.mask is not None or query.dtype == torch.float32):
+                # CUDA's memory-efficient kernel, the one for masks and float32, needs equal head counts.
+                keys, values = (
+                    part[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for part in (keys, values)
+                )
+            outputs.append(
+                scaled_dot_product_attention(
+                    queries,
+                    keys,
+                    values,
+                    attn_mask=block.mask,
+                    is_causal=block.mask is None,
+                    scale=scale,
+                    enable_gqa=query.shape[1] != keys.shape[1],
+                )
             )
-            for block in self._blocks
-        ]
         flat = [out.transpose(1, 2).flatten(0, 1) for out in outputs]
         return (flat[0] if len(flat) == 1 else torch.cat(flat)).index_select(0, self._outputs)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to the device, without waiting for the work that is queued there."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def gather_rows(states: Tensor, slots: Tensor) -> Tensor:
@@ -173,22 +205,24 @@ def _plan(rows: list[_Row], size: int, device: torch.device) -> tuple[list[_Bloc
     for row in rows:
         ends[row.slots] = row.slots[-1] + 1
     for masked, members in _buckets(_joined(rows)):
-        keys = np.zeros((len(members), max(len(row.slots) for row in members)), np.int64)
+        longest = max(len(row.slots) for row in members)
+        padding = -longest % _MASK_ALIGNMENT if masked and device.type == "cuda" else 0
+        keys = np.zeros((len(members), longest + padding), np.int64)
         first = np.array([row.inherited if masked else 0 for row in members])
         width = max(len(row.slots) - start for row, start in zip(members, first, strict=True))
         for index, (slots, inherited, _) in enumerate(members):
             keys[index, : len(slots)] = slots
             outputs[slots[inherited:]] = done + np.arange(inherited, len(slots)) - first[index]
             done += width
-        key_slots = torch.from_numpy(keys).to(device)
-        columns = torch.from_numpy(first[:, None] + np.arange(width)).to(device).clamp(max=keys.shape[1] - 1)
+        key_slots = upload(keys, device)
+        columns = upload(first[:, None] + np.arange(width), device).clamp(max=keys.shape[1] - 1)
         query_slots, mask = key_slots.gather(1, columns), None
         if masked:
             seen = torch.arange(keys.shape[1], device=device) <= columns[:, None, :, None]
-            seen &= query_slots[:, None, :, None] < torch.from_numpy(ends[keys]).to(device)[:, None, None]
+            seen &= query_slots[:, None, :, None] < upload(ends[keys], device)[:, None, None]
             mask = torch.where(seen, 0.0, -torch.inf)  # each layer would copy a boolean mask
         blocks.append(_Block(query_slots, key_slots, mask))
-    return blocks, torch.from_numpy(outputs).to(device)
+    return blocks, upload(outputs, device)
 
 
 def _joined(rows: list[_Row]) -> list[_Row]:

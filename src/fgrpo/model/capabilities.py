@@ -3,6 +3,7 @@
 A list of supported architectures would go stale, so each fast path is tested on a few tokens.
 """
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -20,6 +21,9 @@ from fgrpo.model.rope import fix_longrope_factors
 # The mean absolute error, relative to the logits' standard deviation. Rounding errors stay far below it.
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 _STEPS = 3
+_DEVICE_ERROR = re.compile(
+    r"AcceleratorError|OutOfMemory|CUDA error|CUBLAS_|CUDNN_|on the same device|allocate memory"
+)
 
 
 @torch.no_grad()
@@ -114,5 +118,7 @@ class _Probe:
         try:
             error = (fast_path().float() - expected).abs().mean() / expected.std()
         except Exception as failure:  # an architecture may reject a fast path with any error
+            if _DEVICE_ERROR.search(f"{type(failure).__name__}: {failure}"):
+                raise
             return describe_error(failure)
         return None if error <= _TOLERANCE[self._policy.model.dtype] else "sharing would change its logits"

@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from logging import getLogger
@@ -17,10 +17,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.utils import find_adapter_config_file, logging
 
 from fgrpo.errors import InputError, describe_error, explain_out_of_memory
-from fgrpo.model import multimodal
+from fgrpo.model import multimodal, quantization
 from fgrpo.model.policy import Policy, find_stop_tokens
 from fgrpo.model.settings import PolicySettings, RuntimeSettings
-from fgrpo.model.source import model_source, refuse_unfinished_run
+from fgrpo.model.source import model_source, owning_run, refuse_unfinished_run
 from fgrpo.runtime.distributed import distributed_from_env
 from fgrpo.runtime.hub import advice, offline_if_unreachable
 from fgrpo.runtime.user_code import python_object
@@ -41,6 +41,7 @@ class ModelFiles:
     tokenizer: Any
     multimodal_base: Path | None
     loaded: Any = None  # the model itself, if the caller has loaded it
+    load_in_4bit: bool = False  # the user has asked for it, or the adapter was trained so
 
     def stop_tokens(self) -> list[int]:
         return find_stop_tokens(self.tokenizer, self.config.get_text_config(), self.generation_config())
@@ -55,15 +56,24 @@ class ModelFiles:
             return None
 
 
-def read_model_files(source: str, trust_remote_code: bool = False) -> ModelFiles:
+def read_model_files(source: str, trust_remote_code: bool = False, load_in_4bit: bool = False) -> ModelFiles:
     """Read the config and tokenizer of a model, a LoRA adapter or a run's model."""
     if given := python_object(source, "model"):
+        if load_in_4bit:
+            raise InputError("load_in_4bit needs the model's folder or hub name, and not a loaded model.")
         return _loaded_files(*given)
     if not Path(source).is_dir() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise InputError(f"There is no model folder {source!r}.")
     refuse_unfinished_run(source)
     if Path(source := model_source(named := source)).name.startswith("checkpoint-") and source != named:
         log.info("Using the newest checkpoint, %s.", source)
+    if (
+        load_in_4bit
+        and (run := owning_run(source))
+        and Path(source).name == "model"
+        and (run / "adapter").is_dir()
+    ):
+        source = str(run / "adapter")  # rounding the merged weights would undo what the adapter has learned
     with explain_load_errors(source):
         lora = _adapter_config(source)
     weights = lora.base_model_name_or_path if lora else source
@@ -76,7 +86,10 @@ def read_model_files(source: str, trust_remote_code: bool = False) -> ModelFiles
         base = None if config.get_text_config() is config else multimodal.base_folder(weights)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{source!r} has no tokenizer files. Save the tokenizer beside the model.")
-    return ModelFiles(weights, source if lora else None, lora, config, tokenizer, base)
+    if load_in_4bit and getattr(config, "quantization_config", None):
+        raise InputError(f"{weights} is quantized already. For load_in_4bit, name the original model.")
+    load_in_4bit |= bool(lora and quantization.recorded_layers(source))
+    return ModelFiles(weights, source if lora else None, lora, config, tokenizer, base, None, load_in_4bit)
 
 
 def _loaded_files(model: Any, tokenizer: Any) -> ModelFiles:
@@ -125,9 +138,16 @@ def load_policy(
     """Load a model, a LoRA adapter or a run's model. Given an adapter, training continues in that adapter."""
     device = resolve_device(runtime.device)
     dtype = resolve_dtype(runtime.dtype, device)
-    files = read_model_files(source, runtime.trust_remote_code) if isinstance(source, str) else source
+    files = (
+        read_model_files(source, runtime.trust_remote_code, runtime.load_in_4bit)
+        if isinstance(source, str)
+        else source
+    )
     if files.loaded is not None:
         return _borrowed_policy(runtime, files, training, seed)
+    if files.load_in_4bit and training and not (files.adapter or training.lora_rank):
+        raise InputError("Weights in 4 bits cannot be trained, so load_in_4bit needs lora_rank.")
+    options = quantization.loading_options(dtype, device) if files.load_in_4bit else {}
     # Frozen weights need no float32 master copy.
     stored = dtype if files.adapter or training is None or training.lora_rank else torch.float32
     with (
@@ -138,15 +158,30 @@ def load_policy(
         if Path(files.weights).is_dir()
         else nullcontext(),  # a download keeps its bar
     ):
-        model = _complete_model(files.weights, dtype=stored, trust_remote_code=runtime.trust_remote_code)
+        model = _complete_model(
+            files.weights, dtype=stored, trust_remote_code=runtime.trust_remote_code, **options
+        )
+    quantization.keep_differentiable(model)
     adapter = None
     if files.adapter:
-        adapter = _stored_adapter(model, files.adapter, training.lora_rank if training else 0)
+        adapter = stored_adapter(model, files.adapter, training.lora_rank if training else 0)
     elif training and training.lora_rank:
         adapter = _new_adapter(model, training, seed)
     return Policy(
         model.to(device), files.tokenizer, dtype, adapter, files.multimodal_base, runtime.matmul_backend
     )
+
+
+@explain_out_of_memory(*_LOADING)
+def load_rounded(source: str, layers: Collection[str], dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """Load a model on the CPU as plain layers, with the values that these ones have in 4 bits."""
+    from transformers.pytorch_utils import Conv1D
+
+    with explain_load_errors(source), without_progress_bars():
+        model = _complete_model(source, dtype=dtype, trust_remote_code=trust_remote_code)
+    for layer in map(model.get_submodule, layers):
+        layer.weight.data = quantization.rounded(layer.weight.data, isinstance(layer, Conv1D)).to(dtype)
+    return model
 
 
 def check_weights(files: ModelFiles, trust_remote_code: bool) -> None:
@@ -161,7 +196,7 @@ def check_weights(files: ModelFiles, trust_remote_code: bool) -> None:
         log.debug("The weights cannot be checked: %s", error)
         return
     if files.adapter:
-        _stored_adapter(model, files.adapter, 0)
+        stored_adapter(model, files.adapter, 0)
 
 
 def _complete_model(source: str, **options: Any) -> Any:
@@ -239,7 +274,7 @@ def _adapter_config(source: str) -> Any:
     return config
 
 
-def _stored_adapter(model: Any, source: str, wanted_rank: int) -> Any:
+def stored_adapter(model: Any, source: str, wanted_rank: int) -> Any:
     from peft import PeftModel
 
     with warnings.catch_warnings(), offline_if_unreachable(source):

@@ -19,6 +19,7 @@ from fgrpo.model.policy import Policy
 from fgrpo.model.prefix import Prefix
 
 MAX_LOGITS_PER_CHUNK = 2**26  # 256 MB in float32, whatever the vocabulary and the completions' length
+GPU_CHUNK_FACTOR = 4  # each chunk adds a whole gradient to the output layer's, so a GPU takes larger ones
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class MicroBatch:
     rollouts: slice  # which of the whole batch's completions these are
     tokens: int
     split: bool  # it holds part of a group that is split over several micro-batches
+
+
+def logits_per_chunk(device: torch.device) -> int:
+    return MAX_LOGITS_PER_CHUNK * (1 if device.type == "cpu" else GPU_CHUNK_FACTOR)
 
 
 def token_logprobs(
@@ -173,7 +178,9 @@ def selective_log_softmax(
 
     def run(states: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         logits = policy.head(states).float() if policy.separate_head else states.to(torch.float32, copy=True)
-        wanted = torch.cat([targets[None], logits.detach().topk(min(top_k, logits.shape[1])).indices[rows].T])
+        wanted = targets[None]
+        if top_k:
+            wanted = torch.cat([wanted, logits.detach().topk(min(top_k, logits.shape[1])).indices[rows].T])
         values = _SelectiveLogSoftmax.apply(
             logits, rows.repeat(len(wanted)), wanted.flatten(), temperature, entropy
         ).unflatten(1, wanted.shape)
@@ -181,7 +188,7 @@ def selective_log_softmax(
 
     used, rows = np.unique(predictors, return_inverse=True)
     states = states.index_select(0, policy.tensor(used))
-    size = max(1, MAX_LOGITS_PER_CHUNK // policy.config.vocab_size)
+    size = max(1, logits_per_chunk(policy.device) // policy.config.vocab_size)
     if len(used) <= size:
         return run(states, policy.tensor(rows), policy.tensor(targets))
     order = rows.argsort(kind="stable")
@@ -215,27 +222,25 @@ def tempered_log_softmax(
 
 
 class _SelectiveLogSoftmax(torch.autograd.Function):
-    """Overwrites the logits with probabilities and then with their gradient. Autograd would copy them."""
+    """Overwrites the log-probabilities with their gradient, where autograd would make several copies."""
 
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool
     ) -> Tensor:
-        shifted = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature)
-        chosen = shifted[rows, targets]
-        totals = shifted.exp_().sum(1)
-        probs = shifted.div_(totals[:, None])
-        entropies = torch.special.entr(probs).sum(1) if entropy else None
-        ctx.save_for_backward(probs, rows, targets, entropies)
+        scaled = logits if temperature == 1 else logits.div_(temperature)
+        every = torch.log_softmax(scaled, 1, out=scaled if scaled.is_cpu else None)
+        entropies = torch.special.entr(every.exp()).sum(1) if entropy else None
+        ctx.save_for_backward(every, rows, targets, entropies)
         ctx.temperature = temperature
-        logprobs = chosen - totals.log()[rows]
+        logprobs = every[rows, targets]
         return logprobs[None] if entropies is None else torch.stack([logprobs, entropies[rows]])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        probs, rows, targets, entropies = ctx.saved_tensors
-        upstream = upstream / ctx.temperature
+        every, rows, targets, entropies = ctx.saved_tensors
+        probs, upstream = every.exp_(), upstream / ctx.temperature
         by_row = upstream.new_zeros(len(upstream), len(probs)).index_add_(1, rows, upstream)[:, :, None]
         if entropies is None:
             gradient = probs.mul_(-by_row[0])

@@ -56,6 +56,6 @@ def prepack(weight: Tensor, dtype: torch.dtype, rows: int) -> Tensor:
     return _kernels._reorder_linear_weight(weight.detach().to(dtype), rows)
 
 
-def linear_function(backend: str, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor]:
+def linear_function(backend: str, dtype: torch.dtype) -> Callable[..., Tensor]:
     # PyTorch's bfloat16 product already comes from oneDNN.
     return onednn_linear if backend == "onednn" and dtype == torch.float32 else torch.nn.functional.linear

@@ -14,8 +14,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fgrpo.errors import InputError
-from fgrpo.model.attention import Layout, without_cudnn_attention
+from fgrpo.model.attention import Layout, upload, without_cudnn_attention
+from fgrpo.model.footprint import default_token_budget
 from fgrpo.model.matmul import resolve_matmul_backend
+from fgrpo.model.quantization import quantized_layers
 
 
 class Policy:
@@ -60,12 +62,15 @@ class Policy:
     def head(self) -> nn.Module:
         return self.model.get_output_embeddings()
 
+    @cached_property
+    def quantized_layers(self) -> list[str]:
+        return list(quantized_layers(self.model))
+
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        """Copy an array to the model's device, without waiting for the work that is queued there."""
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return upload(array, self.device)
 
     def token_budget(self, chosen: int | None) -> int:
         return chosen or default_token_budget(self.config, self.dtype, self.device)
@@ -146,15 +151,3 @@ def end_of_turn(tokenizer: Any) -> list[int]:
 def find_context_length(config: Any) -> int | None:
     length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
     return length if length and length > 0 else None
-
-
-def activation_bytes(config: Any, dtype: torch.dtype) -> int:
-    """Return what a gradient pass keeps for each token, as measured on Llama."""
-    layers, width = (getattr(config, name, 32) for name in ("num_hidden_layers", "hidden_size"))
-    return 90 * layers * width * dtype.itemsize // 4
-
-
-def default_token_budget(config: Any, dtype: torch.dtype, device: torch.device) -> int:
-    """Return the tokens per pass that give about 2 GB of activations, or 8 GB on a GPU."""
-    memory = (8 if device.type == "cuda" else 2) * 10**9
-    return min(16384, max(512, memory // activation_bytes(config, dtype)))

@@ -2,14 +2,16 @@
 
 import copy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
 from fgrpo.model import multimodal
-from fgrpo.model.loading import without_progress_bars
+from fgrpo.model.loading import load_rounded, stored_adapter, without_progress_bars
 from fgrpo.model.policy import Policy, end_of_turn
+from fgrpo.model.quantization import write_record
 
 
 def save_policy(policy: Policy, folder: Path) -> None:
@@ -21,12 +23,27 @@ def save_policy(policy: Policy, folder: Path) -> None:
     policy.tokenizer.save_pretrained(folder)
 
 
-def save_merged(policy: Policy, folder: Path, keep_adapter: bool = False) -> None:
-    """Fold the adapter into the model and save that. Without `keep_adapter`, it happens in place."""
+def save_merged(
+    policy: Policy, folder: Path, keep_adapter: bool = False, trust_remote_code: bool = False
+) -> None:
+    """Fold the adapter into the model and save that. Without `keep_adapter`, it may happen in place."""
     adapter = copy.deepcopy(policy.adapter) if keep_adapter else policy.adapter
+    if layers := policy.quantized_layers:  # merged in 4 bits, the update would be rounded away
+        with TemporaryDirectory(dir=folder) as scratch:
+            _save_adapter(policy, Path(scratch))
+            base = load_rounded(policy.model.name_or_path, layers, torch.float32, trust_remote_code)
+            adapter = stored_adapter(base, scratch, 0)
+        write_record(folder, layers)
     # In bfloat16 the sum would round small updates away.
     _untie_adapted_embeddings(adapter.to("cpu", torch.float32).get_base_model())
     _save_whole(adapter.merge_and_unload(), policy, folder)
+    policy.tokenizer.save_pretrained(folder)
+
+
+def save_rounded_base(policy: Policy, folder: Path, trust_remote_code: bool) -> None:
+    """Save a 4-bit base as plain weights with the same values, which any server can load."""
+    base = load_rounded(policy.model.name_or_path, policy.quantized_layers, policy.dtype, trust_remote_code)
+    _save_whole(base, policy, folder)
     policy.tokenizer.save_pretrained(folder)
 
 
@@ -40,8 +57,8 @@ def _untie_adapted_embeddings(model: Any) -> None:
             config.tie_word_embeddings = False
 
 
-def save_for_serving(policy: Policy, folder: Path) -> None:
-    """Save only what a running server needs: the adapter, or the weights in the compute precision."""
+def save_for_serving(policy: Policy, folder: Path, dtype: torch.dtype) -> None:
+    """Save only what a running server needs: the adapter, or the weights in the server's precision."""
     if policy.adapter:
         _save_adapter(policy, folder)
         return
@@ -53,13 +70,14 @@ def save_for_serving(policy: Policy, folder: Path) -> None:
     for name, weight in state.items():
         if name in names and not any(part in name for part in keep):
             if weight.data_ptr() not in copies:
-                copies[weight.data_ptr()] = weight.to(policy.dtype).cpu()
+                copies[weight.data_ptr()] = weight.to(dtype).cpu()
             state[name] = copies[weight.data_ptr()]
     _save_pretrained(model, folder, state_dict=state)
 
 
 def _save_adapter(policy: Policy, folder: Path) -> None:
     policy.adapter.save_pretrained(folder)
+    write_record(folder, policy.quantized_layers)
     if policy.multimodal_base:
         multimodal.add_adapter_aliases(folder, policy.multimodal_base)
 

@@ -11,10 +11,12 @@ PLACEHOLDER = "{prompt}"
 class RuntimeSettings(Settings):
     """Hardware"""
 
-    device: Annotated[str, Affects.SPEED] = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: Annotated[str, Affects.SPEED] = "auto"
     """auto, cpu, cuda or cuda:N."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], Affects.SAMPLING | Affects.LEARNING] = "auto"
     """The compute precision; auto is bfloat16 on a GPU that supports it. Trained weights stay float32."""
+    load_in_4bit: Annotated[bool, Affects.LEARNING] = False
+    """Hold the frozen linear layers in 4 bits (nf4), through bitsandbytes. Training needs lora_rank."""
     matmul_backend: Annotated[Literal["auto", "onednn", "default"], Affects.SPEED] = "auto"
     """The library for float32 products on a CPU: oneDNN, or PyTorch's default. auto is onednn on AMD."""
     share_prefix: Annotated[bool, Affects.SPEED] = True
@@ -23,6 +25,17 @@ class RuntimeSettings(Settings):
     """Tokens per forward pass, which affects memory use but not results. The default depends on the model."""
     trust_remote_code: Annotated[bool, Affects.SPEED] = False
     """Run the model repository's own Python code."""
+
+    @field_validator("device")
+    @classmethod
+    def _supported(cls, device: str) -> str:
+        if device.startswith("mps"):
+            raise ValueError(
+                "Apple's GPUs are not supported, since sampling needs float64. On a Mac, use cpu"
+            )
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+            raise ValueError("must be auto, cpu, cuda or cuda:N")
+        return device
 
 
 class PolicySettings(Settings):

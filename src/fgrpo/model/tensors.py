@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 
 from fgrpo.errors import InputError
 from fgrpo.model.loading import ModelFiles, explain_load_errors
+from fgrpo.model.quantization import rounded
 
 HEAD = "lm_head.weight"
 # Which of these a file has depends on the class and the version that saved it.
@@ -34,7 +35,10 @@ Reader = Callable[[], Tensor]
 class StoredTensors:
     """Tensors are keyed by their names without a prefix. The files are mapped into memory, not read whole."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, rounded_layers: Collection[str] = ()) -> None:
+        """`rounded_layers` are read with the values that they have in 4 bits."""
+        self._rounded = {_key(f"{layer}.weight") for layer in rounded_layers}
+        self._transposed = files.config.model_type in ("gpt2", "openai-gpt")
         self.source = files.adapter or files.weights
         self._lora: Any = files.lora
         self._factors: dict[str, dict[str, Reader]] = {}
@@ -62,7 +66,7 @@ class StoredTensors:
         return self._readers[key]()
 
     def merged(self, key: str) -> Tensor:
-        weight = self.stored(key)
+        weight = rounded(self.stored(key), self._transposed) if key in self._rounded else self.stored(key)
         if not (factors := self._factors.get(key)):
             return weight
         from peft.utils.other import get_pattern_key
@@ -72,7 +76,9 @@ class StoredTensors:
         scale = lora.alpha_pattern.get(pattern, lora.lora_alpha) / len(down) ** (
             0.5 if lora.use_rslora else 1
         )
-        transposed = "embedding" in factors or (lora.fan_in_fan_out and not key.startswith("lm_head"))
+        transposed = "embedding" in factors or (
+            (lora.fan_in_fan_out or self._transposed) and not key.startswith("lm_head")
+        )
         merged = weight.to(torch.float32, copy=True)
         rows = (merged.T if transposed else merged).addmm_(up, down, alpha=scale)
         if magnitude := factors.get("magnitude_vector"):  # DoRA

@@ -17,6 +17,7 @@ from fgrpo.evaluation.inheritance import copy_origin
 from fgrpo.evaluation.settings import BlendSettings
 from fgrpo.model.loading import ModelFiles, read_model_files
 from fgrpo.model.multimodal import copy_processor_files
+from fgrpo.model.quantization import recorded_layers, write_record
 from fgrpo.model.source import BLEND_RECORD
 from fgrpo.model.tensors import HEAD, StoredTensors, round_stochastically
 from fgrpo.runtime.progress import progress
@@ -64,7 +65,12 @@ class Blender:
         self.same_template = first.tokenizer.chat_template == self.files.tokenizer.chat_template
         reason = _config_mismatch(first, self.files)
         if not reason:
-            self._base, self._trained = StoredTensors(first), StoredTensors(self.files)
+            # Training on a 4-bit base began from the rounded weights. A merged model has those already.
+            self._rounded = recorded_layers(self.files.adapter or self.files.weights)
+            self._base, self._trained = (
+                StoredTensors(files, () if recorded_layers(files.weights) else self._rounded)
+                for files in (first, self.files)
+            )
             self._tied = self._base.tied and self._trained.tied
             self._keys = [key for key in self._trained.names if not (self._tied and key == HEAD)]
             reason = self._tensor_mismatch()
@@ -72,7 +78,7 @@ class Blender:
             raise InputError(f"Cannot blend {base} with {trained}: {reason}.")
         types = {side.stored(key).dtype for side in (self._base, self._trained) for key in self._keys}
         types = {kind for kind in types if kind.is_floating_point}
-        self._adapted = bool(first.lora or self.files.lora)
+        self._adapted = bool(first.lora or self.files.lora or self._rounded)
         self._dtype = types.pop() if len(types) == 1 and not self._adapted else torch.float32
         self.rounded_to = self._sixteen_bit_type()
 
@@ -82,6 +88,7 @@ class Blender:
         with atomic_directory(out) as draft:
             _save_shards(self._blended(weight, kind), draft)
             self._save_configs(draft, str(kind).removeprefix("torch."), temperature)
+            write_record(draft, self._rounded)
             record: dict[str, Any] = {"format_version": FORMAT_VERSION, **self._sources, "weight": weight}
             record["run"] = copy_origin(self._sources["trained"], draft)
             (draft / BLEND_RECORD).write_text(json.dumps(record, indent=1))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fgrpo.errors import InputError
 from fgrpo.evaluation.evaluate import Evaluator
 from fgrpo.evaluation.settings import EvalSettings
 from fgrpo.recovery.adapter import write_scaled
@@ -24,6 +25,12 @@ class Blends:
     blender: Blender
     adapter: Path | None
     evaluator: Evaluator
+
+    def __post_init__(self) -> None:
+        if self.settings.load_in_4bit and not self.adapter:
+            raise InputError(
+                "load_in_4bit would round the blends' differences away. It needs a LoRA run or adapter."
+            )
 
     def model(self, weight: float) -> str:
         if weight == 1:

@@ -16,7 +16,7 @@ from fgrpo.evaluation.inheritance import inherited, kept
 from fgrpo.evaluation.problems import Problems, limit_is_a_guess, load_evaluated, with_limit, without_trained
 from fgrpo.evaluation.resume import describe_problems, has_longer_limits
 from fgrpo.evaluation.selection import split_keys
-from fgrpo.evaluation.settings import SEARCH_SUCCESSES, EvalSettings
+from fgrpo.evaluation.settings import EvalSettings
 from fgrpo.evaluation.store import EXACT_UP_TO, SUMMARY
 from fgrpo.model.loading import read_model_files
 from fgrpo.model.source import owning_run, refuse_unfinished_run, weights_fingerprint
@@ -50,6 +50,8 @@ from fgrpo.verifiers.verdict import GRADER_VERSION
 
 log = logging.getLogger(__name__)
 
+_MAX_SUCCESSES = 4  # the three reported evaluations draw most of the samples
+
 
 @handle_sigterm()
 def recover(trained: str | PathLike[str], *, dry_run: bool = False, **settings: Any) -> dict[str, Any]:
@@ -78,7 +80,7 @@ def recover(trained: str | PathLike[str], *, dry_run: bool = False, **settings: 
         }
         options = options.model_copy(update=begun_with)
     if not options.exhaustive and not values.get("max_successes"):
-        values["max_successes"] = SEARCH_SUCCESSES
+        values["max_successes"] = _MAX_SUCCESSES
     resolved, problems = _evaluation(values | {"out": str(folder)}, options.k, run, stored)
     if values.get("exact") is None:
         tokenizer = read_model_files(resolved.model, resolved.trust_remote_code).tokenizer

@@ -22,6 +22,7 @@ from fgrpo.storage.files import read_rows, write_rows
 SEARCH_LOG = "search.jsonl"
 _FIRST_STAGE = 500  # a candidate's samples over all problems, before it can be dropped
 _FLOOR_SAMPLES = 32  # per problem, up to which the trained model keeps pace, since it sets the lowest pass@1
+_SEARCH_SUCCESSES = 16  # close calls on pass@1 need more than the reported scores do
 _ROUNDING = 1e-9
 
 Trial = dict[str, Any]
@@ -114,8 +115,10 @@ class BlendSearch:
         if logged := self._log.get(point, {}).get("samples", 0) >= samples:
             evaluation = read_evaluation(self._out(point))
         else:
-            # Close calls on pass@1 need more successes than the reported scores do.
-            changes = {"samples": samples, "max_successes": 2 * (self.settings.max_successes or 0)}
+            changes = {
+                "samples": samples,
+                "max_successes": max(_SEARCH_SUCCESSES, self.settings.max_successes or 0),
+            }
             evaluation = self._evaluate(point, self.settings.model_copy(update=changes))
         results = [b.on(b.tallies, samples) for b in evaluation.benchmarks.values() if b.tallies]
         self._require(point, results, samples)

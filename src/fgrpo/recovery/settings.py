@@ -46,7 +46,7 @@ class RecoveryFlags(Settings):
     samples: int | None = Field(None, ge=1)
     """Samples per problem. The default is k."""
     max_successes: int | None = Field(None, ge=2)
-    """Stop sampling a problem at this many correct samples. The default is 8, or no limit with exhaustive."""
+    """Stop sampling a problem at this many correct samples. The default is 4, or no limit with exhaustive."""
     limit: int | None = Field(None, ge=1)
     """Use only the first N problems of each benchmark."""
     seed: int = Field(0, ge=0, lt=2**32)

@@ -30,7 +30,7 @@ from fgrpo.tasks.registry import TASKS
 _EXAMPLES = 25  # problems with completions, in each list of lost or gained ones
 _LONGEST = 20_000  # characters of one prompt or completion
 _SETTINGS = (
-    *("model", "engine", "endpoint", "generations"),
+    *("model", "load_in_4bit", "engine", "endpoint", "generations"),
     *("temperature", "top_p", "top_k", "max_new_tokens", "stop"),
     *("system_prompt", "prompt_template", "chat", "thinking"),
     *("verifier", "success_threshold", "tolerance", "seed"),
@@ -179,7 +179,7 @@ def settings(evaluations: Mapping[str, Evaluation]) -> list[Block]:
         if key == "verifier":
             values = {label: values[label] or _own_verifiers(found) for label, found in evaluations.items()}
         texts = {label: "-" if value is None else str(value) for label, value in values.items()}
-        if any(value not in (None, []) for value in values.values()):
+        if any(value not in (None, []) and (key != "load_in_4bit" or value) for value in values.values()):
             lines = set(texts.values())
             rows.append([key, lines.pop() if len(lines) == 1 else "\n".join(map(": ".join, texts.items()))])
     return [Heading("Settings"), on_page(Table("settings", ["setting", "value"], rows, prose=True))]

@@ -24,6 +24,9 @@ class EndpointSampler:
     def prefetch(self, requests: Sequence[Request]) -> None:
         """Only training prefetches."""
 
+    def sleep(self) -> None:
+        """Only training puts a sampler to sleep."""
+
     def sync(self, policy: Any, version: int) -> None:
         raise FgrpoError("An OpenAI-compatible server cannot receive new weights, so it can only evaluate.")
 

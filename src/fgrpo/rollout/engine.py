@@ -22,9 +22,9 @@ from fgrpo.rollout.settings import (
     ServerSettings,
 )
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
-from fgrpo.runtime.machine import device_memory, visible_gpu
+from fgrpo.runtime.machine import available_memory, device_memory, free_share, release_gpu_memory, visible_gpu
 from fgrpo.storage.files import discard
-from fgrpo.storage.folders import VLLM_LOG, VLLM_WEIGHTS
+from fgrpo.storage.folders import VLLM_BASE, VLLM_LOG, VLLM_WEIGHTS
 
 if TYPE_CHECKING:
     import torch
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from fgrpo.rollout.vllm.server import ServerPlan
 
 SHARED_GPU_FRACTION = 0.85  # for the trainer and vLLM together; the rest is a margin for fragmentation
+_MARGIN = 0.08  # of a card that vLLM has to itself, as in its own default
 
 
 class Lengths(NamedTuple):
@@ -92,7 +93,7 @@ def weights_identity(settings: Any, files: "ModelFiles") -> Any:
     """Return a value that is equal for two models if `swap_adapter` can turn one into the other."""
     if not files.adapter or settings.endpoint:
         return settings.model
-    return files.weights, files.lora.to_dict(), len(files.tokenizer), files.stop_tokens()
+    return files.weights, files.lora.to_dict(), files.load_in_4bit, len(files.tokenizer), files.stop_tokens()
 
 
 def swap_adapter(settings: Any, sampler: Any, files: "ModelFiles") -> None:
@@ -132,6 +133,7 @@ def _local(
 ) -> Sampler:
     from fgrpo.model.borrowing import borrowed
     from fgrpo.model.capabilities import detect_capabilities
+    from fgrpo.model.footprint import default_rows
     from fgrpo.model.loading import load_policy
     from fgrpo.rollout.local import LocalSampler
 
@@ -141,7 +143,9 @@ def _local(
         stack.enter_context(borrowed(settings.model))
         policy = load_policy(settings.section(RuntimeSettings), model.files)
         detect_capabilities(policy, lengths.max_model_len, settings.share_prefix)
-    sizes = lengths.max_new_tokens, settings.temperature, settings.sampling_batch_size
+    room = SHARED_GPU_FRACTION * available_memory(policy.device) - _held(policy.device)
+    rows = default_rows(policy.config, policy.dtype, policy.device, lengths.max_model_len, room)
+    sizes = lengths.max_new_tokens, settings.temperature, settings.sampling_batch_size or rows
     return LocalSampler(policy, *sizes, decoding.top_k, decoding.top_p, decoding.stop)
 
 
@@ -161,30 +165,35 @@ def _vllm_for_training(
 
     policy, distributed = model.policy, model.distributed
     lora = policy.adapter.active_peft_config if policy.adapter else None
-    plan = _plan(settings, policy.model.name_or_path, policy.dtype, policy.device, lora, lengths)
+    plan = _plan(
+        settings, policy.model.name_or_path, policy.config, policy.dtype, policy.device, lora, lengths
+    )
     shared = any(
         distributed.all_gather(policy.device.type == "cuda" and shares_device(settings, policy.device))
     )
     plan = replace(plan, temperature=settings.temperature, sleep_mode=shared and not settings.max_staleness)
+    held = model.state_bytes + (0 if plan.sleep_mode else model.update_bytes)
     if shared:
         torch.cuda.empty_cache()
-        held = (model.state_bytes + (0 if plan.sleep_mode else model.update_bytes)) / device_memory(
-            policy.device
-        )
-        plan = replace(plan, gpu_memory_utilization=max(0.1, SHARED_GPU_FRACTION - held))
     sampler = None
     if distributed.is_main:
+        plan = _sized(plan, settings, policy.device, held if shared else None)
         stack.callback(discard, folder / VLLM_WEIGHTS)
         if not plan.model:  # a task's new model, which exists only in memory
             save_policy(policy, folder / VLLM_WEIGHTS)
             plan = replace(plan, model=str(folder / VLLM_WEIGHTS))
+        elif policy.quantized_layers:
+            plan = replace(plan, model=_rounded_base(stack, settings, policy, folder))
         sampler = _vllm(
             stack, settings, decoding, plan, policy.tokenizer, policy.stop_tokens, lengths, folder
         )
-        sampler.max_staleness = settings.max_staleness
-        sampler.max_logprob_gap = sampler.max_logprob_gap or default_max_gap(
-            policy.dtype, sampler.server.dtype
-        )
+        sampler.max_staleness, served = settings.max_staleness, sampler.server.dtype
+        if policy.dtype == torch.float32 and served != "float32" and not (lora or settings.max_logprob_gap):
+            raise InputError(
+                f"The trainer computes in float32 and the vLLM server in {served}, which would round most of "
+                "each update away. Pass --dtype bfloat16, or give the server --dtype float32."
+            )
+        sampler.max_logprob_gap = sampler.max_logprob_gap or default_max_gap(policy.dtype, served)
     max_gap = distributed.broadcast(sampler.max_logprob_gap if sampler else None)
     return MainProcessSampler(sampler, distributed, shared, max_gap)
 
@@ -192,7 +201,13 @@ def _vllm_for_training(
 def _vllm_for_evaluation(
     stack: ExitStack, settings: Any, decoding: DecodingSettings, model: Saved, lengths: Lengths, folder: Path
 ) -> Sampler:
-    from fgrpo.model.loading import check_weights, load_policy, resolve_device, resolve_dtype
+    from fgrpo.model.loading import (
+        check_weights,
+        load_policy,
+        read_model_files,
+        resolve_device,
+        resolve_dtype,
+    )
     from fgrpo.model.rope import fix_longrope_factors
 
     files, device = model.files, resolve_device(settings.device)
@@ -202,11 +217,38 @@ def _vllm_for_evaluation(
         )
     if files.loaded is None:
         check_weights(files, settings.trust_remote_code)
-    plan = _plan(settings, files.weights, resolve_dtype(settings.dtype, device), device, files.lora, lengths)
+    plan = _plan(
+        settings,
+        files.weights,
+        files.config.get_text_config(),
+        resolve_dtype(settings.dtype, device),
+        device,
+        files.lora,
+        lengths,
+    )
     stack.callback(discard, folder / VLLM_WEIGHTS)
-    sampler = _vllm(stack, settings, decoding, plan, files.tokenizer, files.stop_tokens(), lengths, folder)
+    runtime = settings.section(RuntimeSettings)
+    if files.load_in_4bit:
+        base = _rounded_base(stack, settings, load_policy(runtime, files), folder)
+        plan = replace(plan, model=base)
+        files = files if files.adapter else read_model_files(base, settings.trust_remote_code)
+    release_gpu_memory()
+    sampler = _vllm(
+        stack,
+        settings,
+        decoding,
+        _sized(plan, settings, device),
+        files.tokenizer,
+        files.stop_tokens(),
+        lengths,
+        folder,
+    )
     if settings.endpoint or files.loaded is not None:  # the server may hold any weights, so ours are sent
-        policy = load_policy(settings.section(RuntimeSettings), settings.model)
+        if (
+            sampler.server.dtype == "bfloat16" and not files.lora
+        ):  # or its rounding would look like other weights
+            runtime = runtime.model_copy(update={"dtype": "bfloat16"})
+        policy = load_policy(runtime, files)
         fix_longrope_factors(policy.model, policy.config, plan.max_model_len)
         sampler.sync(policy, 0)
         sampler.check_weights(policy, model.prompt)
@@ -215,8 +257,45 @@ def _vllm_for_evaluation(
     return sampler
 
 
+def _rounded_base(stack: ExitStack, settings: Any, policy: "Policy", folder: Path) -> str:
+    from fgrpo.model.saving import save_rounded_base
+
+    stack.callback(discard, folder / VLLM_BASE)
+    save_rounded_base(policy, folder / VLLM_BASE, settings.trust_remote_code)
+    return str(folder / VLLM_BASE)
+
+
+def _held(device: "torch.device") -> float:
+    import torch
+
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+
+
+def _sized(
+    plan: "ServerPlan", settings: Any, device: "torch.device", trainer: float | None = None
+) -> "ServerPlan":
+    """Give our server what is free on its cards, less what a `trainer` there will come to hold."""
+    if settings.endpoint or not plan.devices:
+        return plan
+    own = device.type == "cuda" and visible_gpu(device.index or 0)
+    others = ",".join(gpu for gpu in plan.devices.split(",") if gpu != own)
+    free = [free_share(others) or 1] if others else []
+    if device.type == "cuda" and shares_device(settings, device):
+        free.append((available_memory(device) - _held(device)) / device_memory(device))
+    # Other ranks' trainers hold as much now as this one, and will come to hold as much.
+    to_come = 0 if trainer is None else max(0, trainer - _held(device)) / device_memory(device)
+    margin = _MARGIN if trainer is None else 1 - SHARED_GPU_FRACTION
+    return replace(plan, gpu_memory_utilization=max(0.05, min(free) - to_come - margin))
+
+
 def _plan(
-    settings: Any, weights: str, dtype: "torch.dtype", device: "torch.device", lora: Any, lengths: Lengths
+    settings: Any,
+    weights: str,
+    config: Any,
+    dtype: "torch.dtype",
+    device: "torch.device",
+    lora: Any,
+    lengths: Lengths,
 ) -> "ServerPlan":
     from fgrpo.rollout.vllm.server import ServerPlan, served_lora_rank
 
@@ -224,6 +303,9 @@ def _plan(
         weights,
         str(dtype).removeprefix("torch."),
         lengths.max_model_len,
+        has_experts=any(
+            getattr(config, name, 0) for name in ("num_experts", "num_local_experts", "n_routed_experts")
+        ),
         lora_rank=served_lora_rank(lora),
         trust_remote_code=settings.trust_remote_code,
         devices=settings.vllm_devices or (visible_gpu(device.index or 0) if device.type == "cuda" else None),
@@ -244,9 +326,11 @@ def _vllm(
     from fgrpo.rollout.vllm.server import open_server
 
     sections = settings.section(EngineSettings), settings.section(ServerSettings)
+    plan = replace(plan, stop_strings=len(decoding.stop))
     server = stack.enter_context(open_server(plan, *sections, folder / VLLM_LOG))
     if settings.endpoint and plan.lora_rank:  # earlier work may have replaced the base's weights
-        server.client.reload_weights(plan.model)
+        with server.client.paused():
+            server.client.reload_weights(plan.model)
     return VLLMSampler(
         *(
             server,

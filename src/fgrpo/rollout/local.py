@@ -137,6 +137,9 @@ class LocalSampler:
     def prefetch(self, requests: Sequence[Request]) -> None:
         """The trainer's own model cannot sample while it trains."""
 
+    def sleep(self) -> None:
+        """It holds no memory between calls."""
+
     def sync(self, policy: Policy, version: int) -> None:
         self.policy, self.policy_version = policy, version
 
@@ -185,7 +188,7 @@ class LocalSampler:
 
         while True:
             # These contexts are left before each yield, so that they do not apply to the caller's code.
-            with self.policy.inference_mode(), patched_forwards(forwards):
+            with self.policy.inference_mode(), patched_forwards(self.policy, forwards):
                 complete = decode_until_a_group_ends()
             if not complete:
                 return

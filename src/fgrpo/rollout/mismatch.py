@@ -33,7 +33,7 @@ def check_gap(gap: float, limit: float) -> None:
     if gap > limit:
         raise FgrpoError(
             f"sampler_logprob_gap is {gap:.3g}, above max_logprob_gap of {limit:g}: the vLLM server is not "
-            "sampling from the weights that were sent to it. A reload can report success and leave old "
-            "weights or an old prefix cache in place, or the server may have another model. Check its log, "
+            "sampling from the weights that were sent to it. It may have kept an old adapter or "
+            "an old prefix cache, or have another model. Check its log, "
             "restart it and resume. If the gap is expected, as with quantization, raise max_logprob_gap."
         )

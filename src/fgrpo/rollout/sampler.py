@@ -36,6 +36,9 @@ class Sampler(Protocol):
     def prefetch(self, requests: Sequence[Request]) -> None:
         """Receive the requests that `generate` will probably get next. A sampler may start on them now."""
 
+    def sleep(self) -> None:
+        """An update follows, and then `sync`. A sampler on the trainer's card may give its memory back."""
+
     def sync(self, policy: Any, version: int) -> None:
         """Sample with the weights of this `Policy` from now on, and mark the rollouts with `version`."""
 

@@ -29,8 +29,8 @@ class SamplingSettings(Settings):
     """The longest completion. The default is a task's or run's limit, or 512; in eval it suits the model."""
     temperature: Annotated[float, Affects.SAMPLING] = Field(1.0, ge=0)
     """The sampling temperature; 0 is greedy (evaluation only). The model's generation config is ignored."""
-    sampling_batch_size: Annotated[int, Affects.SPEED] = Field(64, ge=1)
-    """Completions decoded together. It sets memory use, and changes samples only through rounding."""
+    sampling_batch_size: Annotated[int | None, Affects.SPEED] = Field(None, ge=1)
+    """Completions decoded together. The default is 64 on a CPU, and as many as fit on a GPU."""
 
 
 class DecodingSettings(Settings):

@@ -1,9 +1,12 @@
 """What the machine offers: its cores and GPUs, and the variables that PyTorch reads at import."""
 
+import gc
 import math
 import os
+import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +36,45 @@ def device_memory(device: Any) -> float:
 
         return torch.cuda.get_device_properties(device).total_memory
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else math.inf
+
+
+def available_memory(device: Any) -> float:
+    """Return what this process can have on a device: what is free, and what it holds already."""
+    if device.type != "cuda":
+        return device_memory(device)
+    import torch
+
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+def free_share(gpus: str) -> float | None:
+    """Return the smallest free share of these GPUs' memory, or None if torch cannot see them."""
+    # In a process of its own, since they may be hidden from this one, and asking takes memory on each.
+    script = (
+        "from torch import cuda; "
+        "print(min(free / total for free, total in map(cuda.mem_get_info, range(cuda.device_count()))))"
+    )
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": gpus}
+    asked = subprocess.run(
+        [sys.executable, "-P", "-c", script], env=variables, capture_output=True, check=False
+    )
+    return None if asked.returncode else float(asked.stdout.split()[-1])
+
+
+def release_gpu_memory() -> None:
+    """A model's layers refer to themselves, so only the garbage collector frees them."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def releasing_gpu_memory() -> Iterator[None]:
+    """As a decorator, it runs once the function's own variables are gone."""
+    try:
+        yield
+    finally:
+        release_gpu_memory()
 
 
 def set_torch_defaults() -> None:

@@ -16,7 +16,7 @@ from fgrpo.storage.files import write_text
 from fgrpo.storage.upgrade import FORMAT_VERSION, upgrade
 
 CONFIG = "config.yaml"
-VLLM_LOG, VLLM_WEIGHTS = "vllm.log", ".vllm-weights"
+VLLM_LOG, VLLM_WEIGHTS, VLLM_BASE = "vllm.log", ".vllm-weights", ".vllm-base"
 _LIBRARIES = ("fgrpo", "torch", "transformers", "peft", "math-verify")
 yaml.SafeDumper.add_representer(PythonObject, lambda dumper, name: dumper.represent_str(str(name)))
 

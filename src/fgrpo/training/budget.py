@@ -8,6 +8,7 @@ from fgrpo.data.problem import Problem
 from fgrpo.model.loading import read_model_files
 from fgrpo.model.policy import find_context_length
 from fgrpo.model.prompts import PromptRenderer
+from fgrpo.model.quantization import import_bitsandbytes
 from fgrpo.model.settings import PromptSettings
 from fgrpo.objective.advantage import choose_rule
 from fgrpo.rollout.engine import check_engine
@@ -61,6 +62,8 @@ def check_run(settings: TrainSettings, data: Data) -> None:
     """Make the checks that a run makes before its first step, as far as they need no weights."""
     choose_rule(settings)
     check_engine(settings)
+    if settings.load_in_4bit or settings.optimizer == "adamw_8bit":
+        import_bitsandbytes("load_in_4bit" if settings.load_in_4bit else "optimizer adamw_8bit")
     with (
         open_graders(settings, settings.seed) as (verifier, toolbox),
         ShapedVerifier(verifier, settings.rewards, settings),
@@ -70,7 +73,7 @@ def check_run(settings: TrainSettings, data: Data) -> None:
         schemas = toolbox.schemas if toolbox else ()
     if task_model(settings.model):
         return
-    files = read_model_files(settings.model, settings.trust_remote_code)
+    files = read_model_files(settings.model, settings.trust_remote_code, settings.load_in_4bit)
     render = PromptRenderer(files.tokenizer, settings.section(PromptSettings), schemas)
     limit = completion_limit(data.train, settings.max_new_tokens, settings.overlong_buffer)
     for problems in data.sets:

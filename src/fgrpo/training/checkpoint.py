@@ -22,7 +22,7 @@ from fgrpo.storage.files import atomic_directory, discard, flush
 from fgrpo.storage.upgrade import FORMAT_VERSION, check_format
 from fgrpo.training.data import Curriculum
 from fgrpo.training.folder import RunFolder, last_step
-from fgrpo.training.learner import Optimizer
+from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import is_due
 
 log = logging.getLogger(__name__)
@@ -47,16 +47,11 @@ class Checkpoints:
     keep: int  # how many of the newest checkpoints stay
 
     def save(self, state: TrainerState) -> None:
-        moments = {
-            f"{name}/{kind}": value
-            for name, parameter in self.policy.trainable().items()
-            for kind, value in self.optimizer.state.get(parameter, {}).items()
-        }
         for remnant in self.root.glob(".step-*"):  # left by a save that was killed
             shutil.rmtree(remnant, ignore_errors=True)
         with atomic_directory(self.root / f"step-{state.step:06d}") as draft:
             save_policy(self.policy, draft)
-            save_file(moments, draft / _MOMENTS)
+            save_file(self.optimizer.state_tensors(), draft / _MOMENTS)
             files = sorted(path for path in draft.iterdir() if path.is_file())
             checksums = {path.name: _checksum(path) for path in files}
             stored = {"format_version": FORMAT_VERSION, "step": state.step, **state.curriculum}
@@ -104,12 +99,7 @@ class Checkpoints:
 
     def _load(self, folder: Path) -> None:
         restore_weights(self.policy, folder)
-        places = {name: index for index, name in enumerate(self.policy.trainable())}
-        saved = self.optimizer.state_dict()
-        for key, value in load_file(folder / _MOMENTS).items():
-            name, _, kind = key.rpartition("/")
-            saved["state"].setdefault(places[name], {})[kind] = value
-        self.optimizer.load_state_dict(saved)
+        self.optimizer.load_state_tensors(load_file(folder / _MOMENTS))
 
 
 class _Damaged(Exception):

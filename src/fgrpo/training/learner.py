@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fgrpo.errors import Diverged, explain_out_of_memory
+from fgrpo.errors import explain_out_of_memory
 from fgrpo.model.attention import PromptGroup
 from fgrpo.model.kernels import scoring_kernels, training_kernels
 from fgrpo.model.logprobs import micro_batches, token_logprobs
@@ -23,51 +23,11 @@ from fgrpo.objective.terms import LossInputs, LossTerm
 from fgrpo.rollout.collector import Group
 from fgrpo.rollout.mismatch import check_gap, logprob_gap
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
+from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import OptimizerSettings
 
+_SUMMED = ("loss", "kl", "clipped", "with_advantage")
 _GAP_TOKENS = 64  # how many to compare with the sampler's when a step trains on none
-
-
-class Optimizer(torch.optim.AdamW):
-    """AdamW with gradient clipping, which also takes a step when nothing was back-propagated."""
-
-    def __init__(
-        self,
-        policy: Policy,
-        lr: float,
-        weight_decay: float,
-        max_grad_norm: float,
-        distributed: Distributed = SINGLE_PROCESS,
-    ) -> None:
-        self._weights = list(policy.trainable().values())
-        self._max_grad_norm = max_grad_norm
-        self._distributed = distributed
-        self.updates = 0  # counted before each step, so an unchanged count means unchanged weights
-        distributed.broadcast_tensors(weight.data for weight in self._weights)
-        super().__init__(self._weights, lr=lr, weight_decay=weight_decay, fused=True)
-
-    @explain_out_of_memory("updating the weights", "Set lora_rank, or use a smaller model.")
-    def apply(self, lr: float, loss: float) -> float:
-        """Take a step and clear the gradient. Returns its norm before clipping."""
-        for weight in self._weights:
-            # AdamW skips a weight without a gradient, whereas momentum and decay apply to a zero one.
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
-        self._distributed.all_reduce(gradients)  # a sum, since the loss is already normalized over all ranks
-        norm = torch.nn.utils.get_total_norm(gradients)
-        if not (norm.isfinite() and all(map(math.isfinite, self._distributed.all_gather(loss)))):
-            raise Diverged(
-                "The loss or its gradient is not finite, so the run stops before updating the weights. "
-                "Lower lr, or check the size of the rewards."
-            )
-        if norm > self._max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(self._weights, self._max_grad_norm, norm)
-        self.param_groups[0]["lr"] = lr
-        self.updates += 1
-        self.step()
-        self.zero_grad()  # sampling needs the memory
-        return float(norm)
 
 
 @dataclass(frozen=True)
@@ -155,9 +115,9 @@ class Learner:
     correction: SamplerCorrection | None = None
 
     def __post_init__(self) -> None:
-        settings, weights = self.optimization, self.policy.trainable()
-        self.optimizer = Optimizer(
-            self.policy, settings.lr, settings.weight_decay, settings.max_grad_norm, self.distributed
+        self.optimizer, weights = (
+            Optimizer(self.policy, self.optimization, self.distributed),
+            self.policy.trainable(),
         )
         self._reference = (
             {n: w.detach().clone() for n, w in weights.items()} if self.objective.kl_coef else None
@@ -170,8 +130,7 @@ class Learner:
         # Mini-batches are formed before any rollout is skipped, so that skipping changes no update.
         cuts = np.array_split(np.arange(len(batch)), self.updates_per_step)
         mini_batches = [self._plan([batch[index] for index in cut]) for cut in cuts if len(cut)]
-        with scoring_kernels(self.policy):
-            self._add_old_and_reference_logprobs(mini_batches)
+        self._add_old_and_reference_logprobs(mini_batches)
 
         lr = self.optimization.peak_lr * min(1, step / max(1, self.optimization.lr_warmup_steps))
         sums: Counter[str] = Counter()
@@ -179,8 +138,12 @@ class Learner:
         mismatch: dict[str, float] = {}
         for number, parts in enumerate(mini_batches):
             with training_kernels(self.policy):
-                for prompt, same_prompt in groupby(parts, lambda part: part.split_prompt):
-                    sums.update(self._backward_all(list(same_prompt), prompt))
+                grouped = groupby(parts, lambda part: part.split_prompt)
+                found = [
+                    values for prompt, same in grouped for values in self._backward_all(list(same), prompt)
+                ]
+            if found:  # the only wait for the device, so that the host can queue the next micro-batch
+                sums.update(dict(zip(_SUMMED, torch.stack(found).sum(0).tolist(), strict=True)))
             for term in self.terms:
                 sums.update({"loss": term.backward(step, number, len(mini_batches))})
             if self.correction and not mismatch:  # before the weights change
@@ -207,11 +170,12 @@ class Learner:
     ) -> dict[str, float]:
         """Measure the gap to the sampler's log-probabilities, and stop if it shows other weights."""
         gaps = [
-            (part.old_logprobs - part.sampler_logprobs)[part.loss_weights > 0].abs()
+            (part.old_logprobs - part.sampler_logprobs).abs().where(part.loss_weights > 0, math.nan)
             for part in parts
             if part.old_logprobs is not None and part.sampler_logprobs is not None
         ]
-        shards = self.distributed.all_gather((sum(g.sum().item() for g in gaps), sum(map(len, gaps))))
+        own_gaps = torch.cat(gaps).cpu() if gaps else torch.empty(0)
+        shards = self.distributed.all_gather((own_gaps.nansum().item(), int((~own_gaps.isnan()).sum())))
         total, count = map(sum, zip(*shards, strict=True))
         groups = [item.group for item in batch]
         if count >= _GAP_TOKENS:
@@ -254,7 +218,7 @@ class Learner:
             """Repeat each rollout's value over its tokens, with 0 for tokens outside the loss mask."""
             lengths = torch.tensor([len(mask) for mask in masks[part]])
             mask = torch.from_numpy(np.fromiter(chain.from_iterable(masks[part]), bool))
-            return (values[part].repeat_interleave(lengths) * mask).to(self.policy.device)
+            return (values[part].repeat_interleave(lengths) * mask).to(self.policy.device, non_blocking=True)
 
         def sampled(part: slice) -> Tensor:
             values = chain.from_iterable(rollout.logprobs for rollout in flat[part])
@@ -276,10 +240,11 @@ class Learner:
     @torch.no_grad()
     def _add_old_and_reference_logprobs(self, mini_batches: list[list[_MicroBatch]]) -> None:
         # The first mini-batch needs no pass for the old policy, since the weights have not changed yet.
-        for part in chain.from_iterable(mini_batches[1:]):
-            part.old_logprobs = token_logprobs(self.policy, part.batch, self.temperature).logprobs
+        with scoring_kernels(self.policy):
+            for part in chain.from_iterable(mini_batches[1:]):
+                part.old_logprobs = token_logprobs(self.policy, part.batch, self.temperature).logprobs
         if self._reference:
-            with self.policy.swapped_weights(self._reference):
+            with self.policy.swapped_weights(self._reference), scoring_kernels(self.policy):
                 for part in chain.from_iterable(mini_batches):
                     part.reference_logprobs = token_logprobs(
                         self.policy, part.batch, self.temperature
@@ -289,21 +254,20 @@ class Learner:
         lengths = [len(tokens) for _, completions in batch for tokens in completions]
         return self.policy.tensor(np.repeat(np.arange(len(lengths)), lengths))
 
-    def _backward_all(self, parts: list[_MicroBatch], prompt: Sequence[int] | None) -> Counter[str]:
+    def _backward_all(self, parts: list[_MicroBatch], prompt: Sequence[int] | None) -> list[Tensor]:
         """Back-propagate micro-batches. If they are parts of one group, its `prompt` is computed once."""
         policy, prefix = self.policy, None
         if prompt and len(prompt) > 1 and policy.shares_prefix:
             recompute = self.activation_checkpointing or any(part.oversized for part in parts)
             with policy.activation_checkpointing(recompute):
                 prefix = Prefix(policy, prompt)
-        sums: Counter[str] = Counter()
-        for part in parts:
-            sums.update(self._backward(part, prefix))
+        found = [self._backward(part, prefix) for part in parts]
         if prefix:
             prefix.backward()
-        return sums
+        return found
 
-    def _backward(self, part: _MicroBatch, prefix: Prefix | None) -> dict[str, float]:
+    def _backward(self, part: _MicroBatch, prefix: Prefix | None) -> Tensor:
+        """Return the values that `_SUMMED` names."""
         objective = self.objective
         top_k = max((term.top_k for term in self.terms), default=0)
         entropy = bool(objective.entropy_coef) or any(term.needs_entropy for term in self.terms)
@@ -328,9 +292,5 @@ class Learner:
         )
         loss = policy_loss(tokens, objective, self.terms)
         loss.value.backward()
-        return {
-            "loss": loss.value.item(),
-            "kl": loss.kl.item(),
-            "clipped": loss.clipped_tokens.item(),
-            "with_advantage": part.advantages.count_nonzero().item(),
-        }
+        values = loss.value, loss.kl, loss.clipped_tokens, part.advantages.count_nonzero()
+        return torch.stack([value.detach().double() for value in values])

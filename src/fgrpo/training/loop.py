@@ -30,6 +30,7 @@ class Trainer:
     def step(self, step: int) -> None:
         """Problems -> rollouts -> verdicts -> advantages -> update -> new weights to the sampler."""
         groups = self._collect(step)
+        self.collector.sampler.sleep()
         self.curriculum.observe(groups)
         scored = self.estimator.add_advantages(groups, step)
         self.monitor.on_rollouts(scored, step)

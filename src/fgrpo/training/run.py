@@ -24,6 +24,7 @@ from fgrpo.rollout.graders import open_graders
 from fgrpo.runtime.budget import announce
 from fgrpo.runtime.callbacks import Callbacks
 from fgrpo.runtime.distributed import Distributed, init_distributed
+from fgrpo.runtime.machine import releasing_gpu_memory
 from fgrpo.runtime.signals import defer_signals, handle_sigterm
 from fgrpo.storage.files import atomic_directory, discard, read_rows, write_rows
 from fgrpo.storage.folders import check_kind, lock_output_dir, read_config, write_config
@@ -110,6 +111,7 @@ def _refuse_begun(folder: RunFolder, resume: bool) -> None:
 
 
 @handle_sigterm()
+@releasing_gpu_memory()
 def run_training(resolved: TrainSettings, resume: bool, callbacks: Any = ()) -> Run:
     rule = choose_rule(resolved)
     watching = Callbacks(callbacks, resolved.model_dump())
@@ -179,7 +181,7 @@ def _train(setup: RunSetup, rule: Rule, callbacks: Callbacks, store_config: Call
     _fine_tune(setup, store_config)
     with setup.trainer(rule, callbacks) as trainer:
         store_config()
-        trainer.run(partial(_save_model, folder, policy, setup.borrows_adapter))
+        trainer.run(partial(_save_model, folder, policy, setup.borrows_adapter, setup.trust_remote_code))
     return Run(folder.path, folder.model, trainer.monitor.metrics, trainer.monitor.evals)
 
 
@@ -195,7 +197,9 @@ def _fine_tune(setup: RunSetup, store_config: Callable[[], None]) -> None:
             discard(folder.sft_checkpoints)
 
 
-def _save_model(folder: RunFolder, policy: Policy, keep_adapter: bool, steps: int) -> None:
+def _save_model(
+    folder: RunFolder, policy: Policy, keep_adapter: bool, trust_remote_code: bool, steps: int
+) -> None:
     if policy.adapter:
         with atomic_directory(folder.adapter) as draft:
             save_policy(policy, draft)
@@ -204,7 +208,7 @@ def _save_model(folder: RunFolder, policy: Policy, keep_adapter: bool, steps: in
         explain_out_of_memory("saving the model", "Resume on a machine with more memory."),
     ):
         if policy.adapter:
-            save_merged(policy, draft, keep_adapter)
+            save_merged(policy, draft, keep_adapter, trust_remote_code)
         else:
             save_policy(policy, draft)
         (draft / STEP_MARK).write_text(str(steps))

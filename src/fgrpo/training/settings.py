@@ -68,6 +68,8 @@ class OptimizerSettings(Settings):
 
     lr: Annotated[float, Affects.LEARNING] = Field(1e-6, ge=0)
     """AdamW's learning rate. With LoRA the default is 1e-5."""
+    optimizer: Annotated[Literal["adamw", "adamw_8bit"], Affects.LEARNING | Affects.START] = "adamw"
+    """adamw_8bit keeps AdamW's state in 8 bits, through bitsandbytes."""
     lr_matching_gamma: Annotated[float, Affects.LEARNING] = Field(0.0, ge=0)
     """A control run: scale lr down as much as this gamma shrinks advantages. gamma then defaults to 0."""
     lr_warmup_steps: Annotated[int, Affects.LEARNING] = Field(0, ge=0)

@@ -50,10 +50,11 @@ from fgrpo.training.data import (
 from fgrpo.training.dph import DPH
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.heldout import HeldOutEvaluator, conditions
-from fgrpo.training.learner import AdvantageEstimator, Learner, Optimizer, SamplerCorrection
+from fgrpo.training.learner import AdvantageEstimator, Learner, SamplerCorrection
 from fgrpo.training.loop import Trainer
 from fgrpo.training.memory import MemoryEstimate, check_memory
 from fgrpo.training.monitor import BestCheckpoint, Monitor
+from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import (
     MonitorSettings,
     OptimizerSettings,
@@ -81,6 +82,7 @@ class RunSetup:
     ) -> None:
         """Load the model, and leave out the problems that cannot be graded or are too long."""
         self.folder, self.distributed, self._settings = folder, distributed, settings
+        self.trust_remote_code = settings.trust_remote_code
         self._sft_done = distributed.broadcast(folder.sft_model.exists())
         self._max_new_tokens = completion_limit(data.train, settings.max_new_tokens, settings.overlong_buffer)
         self._default_limit = (
@@ -92,6 +94,9 @@ class RunSetup:
         self._verifier, self._toolbox = verifier, toolbox
         self.borrows_adapter = False  # the caller goes on using its PeftModel
         self.policy = policy = self._starting_policy()
+        if self._memory:  # the sizes that it chose for this device
+            sizes = {key: getattr(self._memory, key) for key in ("micro_batch_tokens", "sampling_batch_size")}
+            self._settings = settings = settings.model_copy(update=sizes)
         self._render = render = PromptRenderer(
             policy.tokenizer, settings.section(PromptSettings), toolbox.schemas if toolbox else ()
         )
@@ -145,9 +150,7 @@ class RunSetup:
             settings.section(SFTSettings),
             self._demonstrations,
             self.policy,
-            Optimizer(
-                self.policy, settings.sft_lr, settings.weight_decay, settings.max_grad_norm, self.distributed
-            ),
+            Optimizer(self.policy, settings.section(OptimizerSettings), self.distributed),
             settings.seed,
             settings.save_every,
             settings.micro_batch_tokens,
@@ -194,7 +197,7 @@ class RunSetup:
             monitor.callbacks.objects.update(
                 model=self.policy.adapter or self.policy.model,
                 processing_class=self.policy.tokenizer,
-                optimizer=learner.optimizer,
+                optimizer=learner.optimizer.adamw,
             )
             collector = replace(collector, verifier=shaped)  # held-out evaluation needs only correctness
             yield Trainer(
@@ -241,11 +244,11 @@ class RunSetup:
         settings, runtime = self._settings, self._settings.section(RuntimeSettings)
         source = str(self.folder.sft_model) if self._sft_done else settings.model
         if not (untrained := task_model(source)):
-            files = read_model_files(source, runtime.trust_remote_code)
+            files = read_model_files(source, runtime.trust_remote_code, runtime.load_in_4bit)
             self._memory = check_memory(settings, files, self._max_new_tokens)
             self.borrows_adapter = files.loaded is not None and bool(files.lora)
             return load_policy(runtime, files, settings.section(PolicySettings), settings.seed)
-        if settings.lora_rank:
+        if settings.lora_rank or settings.load_in_4bit:
             raise InputError(f"{source} is a new model with random weights, so LoRA has nothing to adapt.")
         task, name = untrained
         context = max(len(problems.problems[0].prompt) for problems in self._data.sets) + self._max_new_tokens

@@ -23,7 +23,7 @@ from fgrpo.runtime.signals import defer_signals
 from fgrpo.tasks.solutions import listed_solutions
 from fgrpo.training.checkpoint import Checkpoints, TrainerState
 from fgrpo.training.data import ShuffledEpochs
-from fgrpo.training.learner import Optimizer
+from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import SFTSettings
 from fgrpo.verifiers.gold import as_text, parse_literal
 from fgrpo.verifiers.verifier import Verifier

@@ -3,7 +3,8 @@
 import queue
 import uuid
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -19,6 +20,7 @@ from fgrpo.rollout.mismatch import check_gap, default_max_gap, logprob_gap
 from fgrpo.rollout.rollout import Rollout
 from fgrpo.rollout.sampler import Request, Response, Sampler, decode_rollout, request_seed
 from fgrpo.rollout.vllm.server import Server
+from fgrpo.rollout.vllm.weights import SyncCheck, file_checksums, staging_folder
 from fgrpo.runtime.distributed import Distributed
 from fgrpo.storage.files import discard
 
@@ -44,20 +46,19 @@ class VLLMSampler:
     top_p: float = 1.0
     stop: Sequence[str] = ()
     max_staleness: int = 0
-    sleep_mode: bool = False  # the server gives its GPU memory back after each `generate`
+    sleep_mode: bool = False  # the server gives its GPU memory back during each update
     max_logprob_gap: float | None = None
     policy_version: int = 0
     _prefetched: dict[tuple[Any, ...], _Started] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._client, self._model = self.server.client, self.server.model
-        self._asleep = False
+        self._asleep, self._keeps_weights, self._sync_check = False, True, SyncCheck()
         self._last_prompt: Sequence[int] = ()
 
     def generate(self, requests: Sequence[Request]) -> Iterator[Response]:
         if not requests:
             return
-        self._wake_up()
         self._last_prompt = requests[-1].prompt.tokens
         ended: queue.SimpleQueue[tuple[int, _Started]] = queue.SimpleQueue()
         sent = answered = 0
@@ -71,8 +72,10 @@ class VLLMSampler:
             limit = request.max_new_tokens or self.max_new_tokens
             rollouts = self._rollouts(reply.result(), len(request.indices), limit, version)
             yield Response(position, request.indices, rollouts)
-        if self.sleep_mode:
-            self._client.sleep()
+
+    def sleep(self) -> None:
+        if self.sleep_mode and not self._asleep:
+            self._client.sleep(self._keeps_weights)
             self._asleep = True
 
     def prefetch(self, requests: Sequence[Request]) -> None:
@@ -84,18 +87,39 @@ class VLLMSampler:
     def sync(self, policy: Policy, version: int) -> None:
         # A rollout must come from one version of the weights, so those in progress end first.
         self._wait([item.reply for item in self._prefetched.values()])
-        discard(self.weights_folder)
-        save_for_serving(policy, self.weights_folder)
-        self._wake_up()
         if policy.adapter:
+            discard(self.weights_folder)  # it is small, and the server may read it again
+            save_for_serving(policy, self.weights_folder, policy.dtype)
+            if self._asleep:
+                self._client.wake_up()
             self.load_adapter(str(self.weights_folder))
         else:
-            self._client.reload_weights(str(self.weights_folder))
+            self._reload(policy)
         self._client.reset_prefix_cache()  # it holds keys and values from the old weights
+        # A sync does not replace a LoRA's base, or the other parts of a multimodal model.
+        self._asleep, self._keeps_weights = False, bool(policy.adapter or policy.multimodal_base)
         self.policy_version = version
         if self.max_staleness and self._last_prompt:
             # Stale rollouts differ from the trainer anyway, so they cannot show a reload that failed.
             self.check_weights(policy, self._last_prompt)
+
+    def _reload(self, policy: Policy) -> None:
+        dtype = getattr(torch, self.server.dtype)
+        size = sum(weight.numel() for weight in policy.model.parameters()) * dtype.itemsize
+        with (
+            staging_folder(self.weights_folder, size, self.server.local) as folder,
+            ThreadPoolExecutor(1) as pool,
+        ):
+            save_for_serving(policy, folder, dtype)
+            sent = pool.submit(file_checksums, folder)
+            with nullcontext() if self._asleep else self._client.paused():
+                if self._asleep:  # without its KV cache, it has room for the reload
+                    self._client.wake_up("weights")
+                self._client.reload_weights(str(folder))
+                served = self._client.checksums()
+            self._sync_check.check(sent.result(), served)
+        if self._asleep:
+            self._client.wake_up("kv_cache")
 
     def load_adapter(self, source: str) -> None:
         if self._model != self.server.model:
@@ -189,11 +213,6 @@ class VLLMSampler:
         except queue.Empty:
             raise self._client.unresponsive() from None
 
-    def _wake_up(self) -> None:
-        if self._asleep:
-            self._client.wake_up()
-            self._asleep = False
-
 
 def _put(ended: queue.SimpleQueue[Any], position: int, version: int, reply: Future[Any]) -> None:
     ended.put((position, _Started(reply, version)))
@@ -229,6 +248,12 @@ class MainProcessSampler:
     def prefetch(self, requests: Sequence[Request]) -> None:
         if self.sampler:
             self.sampler.prefetch(requests)
+
+    def sleep(self) -> None:
+        if self.sampler:
+            self.sampler.sleep()
+        if self.shares_gpu:
+            self._gather(())  # no rank may start its update before the memory is free
 
     def sync(self, policy: Any, version: int) -> None:
         self._gather(())

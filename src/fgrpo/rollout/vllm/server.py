@@ -30,6 +30,7 @@ _SOCKET_BYTES = 100  # a Unix socket's path is limited to a little more
 _NAME = "fgrpo"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of --max-lora-rank
 _STOP_SECONDS = 10
+_USUAL_STOP_STRINGS = 4  # the most that vLLM takes by default
 # With these, vLLM would try to join the trainer's own torchrun job.
 _LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_")
 
@@ -47,6 +48,8 @@ class ServerPlan:
     devices: str | None = None  # its CUDA_VISIBLE_DEVICES; None on a CPU
     gpu_memory_utilization: float | None = None
     sleep_mode: bool = False
+    stop_strings: int = 0
+    has_experts: bool = False
 
     @property
     def served_dtype(self) -> str:
@@ -72,6 +75,7 @@ class Server:
     model: str  # its name for the base model
     dtype: str
     takes_seeds: bool = True
+    local: bool = False  # we started it, so it sees this process's shared memory
 
 
 @contextmanager
@@ -93,7 +97,9 @@ def open_server(
             client = VLLMClient("http://localhost", "", settings.request_timeout, diagnose, socket_path)
             with closing(client):
                 _wait_until_ready(process, client, socket_path)
-                yield Server(client, _NAME, _option(engine.vllm_arguments, "--dtype") or plan.served_dtype)
+                dtype = _option(engine.vllm_arguments, "--dtype") or plan.served_dtype
+                dtype = dtype if dtype in ("float32", "bfloat16") else _dtype(client.config())
+                yield Server(client, _NAME, dtype, local=True)
 
 
 @contextmanager
@@ -171,8 +177,12 @@ def server_command(plan: ServerPlan, engine: EngineSettings, socket_path: str) -
     extra, cards = engine.vllm_arguments, len((plan.devices or "").split(","))
     layouts = [f"--{kind}-parallel-size" for kind in ("tensor", "pipeline", "data")] + ["-tp", "-pp", "-dp"]
     if cards > 1 and not any(_option(extra, flag) for flag in layouts):
-        command += ["--data-parallel-size", str(cards)]
-    if cards > 1:
+        # Replicas of a mixture of experts refuse an adapter that is loaded while they run.
+        command += [
+            f"--{'tensor' if plan.lora_rank and plan.has_experts else 'data'}-parallel-size",
+            str(cards),
+        ]
+    if cards > 1 and plan.lora_rank:
         command += ["--api-server-count", "1"]  # with more, each would have its own list of adapters
     return [*command, *extra, "--served-model-name", _NAME, "--uds", socket_path]
 
@@ -187,6 +197,8 @@ def server_environment(plan: ServerPlan, program: str = "") -> dict[str, str]:
         and not key.startswith(_LAUNCHER_PREFIXES)
     }
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if plan.stop_strings > _USUAL_STOP_STRINGS:
+        defaults["VLLM_MAX_STOP_STRINGS"] = str(plan.stop_strings)
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     needed = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(plan.lora_rank > 0))}
@@ -248,4 +260,8 @@ def _checked(client: VLLMClient, plan: ServerPlan) -> Server:
             "Seeded requests can crash vLLM on a CPU, so the seed is not sent and samples will not be "
             "reproducible. To avoid that, start the server with --no-enable-chunked-prefill."
         )
-    return Server(client, name, str(model["dtype"]).removeprefix("torch."), not unseeded)
+    return Server(client, name, _dtype(config), not unseeded)
+
+
+def _dtype(config: Any) -> str:
+    return str(config["model_config"]["dtype"]).removeprefix("torch.")
