@@ -144,7 +144,7 @@ def test_a_4_bit_run_is_trained_and_recovered_on_one_server_each(small, tmp_path
     job = small | VLLM | {"load_in_4bit": True}
     run = fgrpo.train(**job, lora_rank=8, lr=1e-2, steps=2, holdout=6, out=tmp_path / "run")
     assert max(row["sampler_logprob_gap"] for row in run.metrics) < 1e-3
-    search = {"weights": [0.3, 0.7], "temperatures": [1], "k": 16, "stop": [*"abcde"]}
+    search = {"weights": [0.3, 0.7], "temperatures": [1], "k": 8, "stop": [*"abcde"]}
     fgrpo.recover(run, **VLLM, verifier=small["verifier"], dtype="float32", **search, out=tmp_path / "out")
     assert len(list((tmp_path / "out").rglob("vllm.log"))) == 1
     for weight in (0.3, 1):  # each blend's samples have the probabilities of that blend

@@ -66,10 +66,12 @@ class Evaluator:
         callbacks: Callbacks | None = None,
         distributed: Distributed = SINGLE_PROCESS,
         planned: int = 0,
+        later: Sequence[Problem] = (),
     ) -> None:
         """`temperatures` are those that will be asked for, which exact scoring computes in one pass.
 
         `planned` is the sum of problems times `samples` over all evaluations, from which the time left comes.
+        A server is given room for the `later` problems too, so that it need not be started again for them.
         """
         self._temperatures, self._distributed = temperatures, distributed
         self.callbacks = callbacks or Callbacks()
@@ -79,6 +81,7 @@ class Evaluator:
         self._faults: dict[str, tuple[Sequence[Problem], list[str | None]]] = {}
         self._exact: tuple[str, Benchmarks, dict[float, Rows]] = ("", {}, {})
         self._announced = False
+        self._later, self._longest_later = later, 0
         self._planned, self._drawn = planned, 0
         self._settled: dict[str, float] = {}  # by folder, the planned samples that are drawn or not needed
 
@@ -333,7 +336,11 @@ class Evaluator:
         if not fitting:
             yield too_long
             return
-        lengths = Lengths(limit, with_observation(len(longest) + limit, toolbox, context))
+        if self._later:
+            self._longest_later, self._later = max(len(render(p).tokens) for p in self._later), ()
+        lengths = Lengths(
+            limit, with_observation(max(len(longest), self._longest_later) + limit, toolbox, context)
+        )
         turns = Turns(toolbox, render, files.stop_tokens(), *lengths, size) if toolbox else None
         collector = RolloutCollector(
             render, self._sampler(settings, Saved(files, longest), lengths), verifier, turns=turns

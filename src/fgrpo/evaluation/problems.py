@@ -28,8 +28,12 @@ class Problems(NamedTuple):
     longest_completion: int | None  # in tokens, if every benchmark has such a bound
 
     @property
+    def usable(self) -> list[Problem]:
+        return [problem for listed in self.benchmarks.values() for problem in listed if not problem.fault]
+
+    @property
     def size(self) -> int:
-        return sum(not problem.fault for listed in self.benchmarks.values() for problem in listed)
+        return len(self.usable)
 
 
 def load_evaluated(settings: EvalSettings, begun: bool = False) -> Problems:

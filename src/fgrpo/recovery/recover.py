@@ -120,7 +120,7 @@ def recover(trained: str | PathLike[str], *, dry_run: bool = False, **settings: 
     }
     with (
         open_output_dir(folder, KIND, resolved, _stored_search, records, free=["data"], fixed=["samples"]),
-        Evaluator(options.temperatures, planned=planned) as evaluator,
+        Evaluator(options.temperatures, planned=planned, later=reported.usable) as evaluator,
     ):
         measured_with = {
             "grader_version": GRADER_VERSION,
