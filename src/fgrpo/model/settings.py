@@ -22,7 +22,7 @@ class RuntimeSettings(Settings):
     share_prefix: Annotated[bool, Affects.SPEED] = True
     """Compute each prompt once per group, where the architecture allows it."""
     micro_batch_tokens: Annotated[int | None, Affects.SPEED] = Field(None, ge=1)
-    """Tokens per forward pass, which affects memory use but not results. The default depends on the model."""
+    """Tokens per forward pass, which affects memory use but not results. The default suits the device."""
     trust_remote_code: Annotated[bool, Affects.SPEED] = False
     """Run the model repository's own Python code."""
 
