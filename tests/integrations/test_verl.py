@@ -1,9 +1,7 @@
-"""Against the real verl, in the environment that `make test-all` makes for it."""
+"""Against the real verl, in the environment that `make test-hosts` makes for it."""
 
 import asyncio
 import os
-import shutil
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +11,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from isolation import isolated, only_loopback
 
 import fgrpo
 from fgrpo.integrations.verl_export.export import export_to_verl
@@ -122,15 +121,9 @@ def test_verls_padding_is_no_third_reward():
 
 
 def test_a_ray_actor_finds_the_estimator_and_the_verifier(monkeypatch):
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        # Ray asks cloud metadata addresses, so it starts only where it can reach nothing.
+    if not only_loopback():
         test = f"{__file__}::test_a_ray_actor_finds_the_estimator_and_the_verifier"
-        isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
-            pytest.skip("it needs unshare and ip, for a network namespace with nothing but loopback")
-        assert os.environ.get("FGRPO_ISOLATED") is None, "the namespace has more than loopback"
-        command = [*isolated, sys.executable, "-m", "pytest", "-m", "verl", test]
-        assert subprocess.run(command, env=os.environ | {"FGRPO_ISOLATED": "1"}).returncode == 0
+        assert subprocess.run(isolated([sys.executable, "-m", "pytest", "-m", "verl", test])).returncode == 0
         return
     import ray
 
@@ -186,9 +179,11 @@ def composed(folder, recipe=None, **values):
     from verl.trainer.ppo.utils import need_critic, need_reference_policy
     from verl.utils.config import validate_config
 
-    settings = resolve_settings(recipe, {"out": folder / "an export", "verifier_workers": 0, **values}, False)
+    settings = resolve_settings(
+        recipe, {"out": folder / "Ann's export", "verifier_workers": 0, **values}, False
+    )
     script = export_to_verl(settings)
-    (python := folder / "python3").write_text('#!/bin/sh\nprintf "%s\\0" "$@"')
+    (python := folder / "python3").write_text('#!/bin/sh\n[ $# = 2 ] || printf "%s\\0" "$@"')
     python.chmod(0o755)
     environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "NNODES": "2"}
     words = subprocess.run(
@@ -282,4 +277,55 @@ def test_verl_reads_the_data_and_rewards_it_as_we_would(tmp_path, problems, mode
     cases = [(gold, [tiny.EOS]), ("999", [tiny.EOS]), (gold.rjust(4), [tiny.EOS]), (gold.rjust(6), [])]
     found = [asyncio.run(reward(*case)) for case in cases]
     assert found == [1, 0, 0.5, -1]  # the last was cut off, so its number does not count
-    assert 0 < config.algorithm.focal_threshold < 0.5
+    assert config.algorithm.focal_reward == "acc"
+
+
+def test_a_base_model_is_graded_up_to_its_end_of_turn(tmp_path, problems, model_folder):
+    """This is for verl's own agent loop, which stops only at the EOS token."""
+    from verl import DataProto
+    from verl.trainer.ppo.reward import load_reward_manager
+
+    (template := tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}<bos>{% endfor %}")
+    _, config = composed(
+        tmp_path, model=model_folder, data=problems, chat_template=template, max_new_tokens=4
+    )
+    tokenizer = tiny.tokenizer()  # without the template, as verl loads it
+
+    async def reward(text, turns=2):
+        response = torch.tensor([tokenizer.encode(text)])
+        mask = torch.ones(1, 1 + response.shape[1], dtype=int)
+        data = DataProto.from_dict(
+            {"prompts": torch.tensor([[5]]), "responses": response, "attention_mask": mask},
+            {"data_source": ["sums"], "reward_model": [{"ground_truth": "12"}], "__num_turns__": [turns]},
+        )
+        return (await load_reward_manager(config, tokenizer).run_single(data))["reward_score"]
+
+    texts = ["12<bos>3", "3<bos>12", "3<bos> <eos>", "  12", " 12<bos>"]
+    assert [asyncio.run(reward(text)) for text in texts] == [1, 0, 0, 0, 1]
+    assert asyncio.run(reward("12<bos>3", turns=4)) == 0  # with tools, all turns are one completion
+
+
+def test_the_verifiers_decision_needs_the_queue():
+    with pytest.raises(fgrpo.InputError, match="needs verl's default trainer"):
+        verl_advantages(REWARDS, focal_reward="acc")
+
+
+def test_the_script_names_what_is_wrong_before_it_starts_verl(tmp_path, problems):
+    values = {"out": tmp_path / "out", "model": "a/b", "data": problems, "verifier_workers": 0}
+    script = export_to_verl(resolve_settings(None, values, False))
+    (tmp_path / "trl.py").touch()  # like TRL 1.20, it has no value head
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PYTHONPATH": str(tmp_path),
+        "VERL_USE_EXTERNAL_PLUGINS": "none",
+    }
+    done = subprocess.run(isolated([script]), env=environment, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout) == (2, "")
+    for advice in (
+        "Uninstall trl",
+        "verl[vllm]",
+        "verl[fsdp]",
+        "VERL_USE_EXTERNAL_PLUGINS",
+        "was not started",
+    ):
+        assert advice in done.stderr

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,6 @@ def test_the_files(export, sums):
         ("--model maze:small", "only in `fgrpo train`"),
         ("--lora-rank 2 --lora-targets ${x}", "a reference to another setting"),
         ("device: cpu\nchat: false", "always applies a chat template"),
-        ("--overlong-buffer 9 --overlong-penalty 2", "only the summed reward"),
         ("--prompts-per-step 8", "a whole batch"),
         ("--max-prompt-tokens 5", "a prompt over 5 tokens"),
         ("--model MODEL", "has none. Set chat_template"),
@@ -81,6 +81,24 @@ def test_refusals_leave_nothing(export, tmp_path, model_folder, capsys, flags, m
         export(flags.replace("MODEL", str(model_folder)))
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_shaping_rewards_leave_correctness_to_the_verifier(export, tmp_path):
+    (tmp_path / "r.py").write_text("def short(completion):\n    return -len(completion)")
+    assert "focal_reward" not in (export("") / "run.sh").read_text()
+    script = (export(f"--rewards {tmp_path}/r.py:short=0.25") / "run.sh").read_text()
+    assert "+algorithm.focal_reward=acc" in script
+    assert f'reward_kwargs.rewards=["{tmp_path}/r.py:short=0.25"]' in script
+
+
+def test_without_verl_the_script_says_how_to_install_it(export, tmp_path):
+    (tmp_path / "verl.py").write_text("raise ImportError('broken')")
+    environment = tiny.environment() | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        [export("") / "run.sh"], env=environment, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert "Cannot import verl (ImportError: broken). Install verl[verl-core]" in done.stderr
 
 
 def test_a_recipe_with_tools_is_refused(tmp_path):

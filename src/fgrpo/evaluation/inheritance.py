@@ -23,7 +23,7 @@ INHERITED = Affects.PROMPTS | Affects.LENGTH | Affects.GRADING
 
 
 class Origin(NamedTuple):
-    """The run or recovery that a model comes from."""
+    """The run, export to verl or recovery that a model comes from."""
 
     folder: Path
     settings: dict[str, Any]
@@ -38,7 +38,7 @@ def origin_of(model: str) -> Origin | None:
         sources = own["data"] if isinstance(own["data"], list) else [own["data"], own["eval_data"] or ""]
         later = {key: value for key, value in found.settings.items() if value is not None} if found else {}
         found = Origin(folder, own | later, sources)
-        if config["kind"] == "run":
+        if config["kind"] != "recovery":
             break
     return found
 

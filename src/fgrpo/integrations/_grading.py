@@ -18,7 +18,8 @@ from fgrpo.tasks.registry import create_verifier, row_verifiers
 from fgrpo.verifiers.code.tests import TEST_COLUMNS
 from fgrpo.verifiers.extraction.letters import listed
 from fgrpo.verifiers.math.grader import is_not_math
-from fgrpo.verifiers.settings import VerifierSettings
+from fgrpo.verifiers.settings import RewardSettings, VerifierSettings
+from fgrpo.verifiers.shaping import ShapedVerifier
 from fgrpo.verifiers.verdict import Attempt, Verdict
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,8 @@ _NOT_MATH_ROWS = 64  # more than one odd problem's group, before a host's run is
 class HostVerifier:
     """Reads a host's rows as problems and calls `Verifier`, whose workers end when this object is freed."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, Any], rewards: Sequence[str] = ()) -> None:
+        """`rewards` are shaping rewards, as in a recipe."""
         values = dict(settings)
         self._columns = ReadSettings.from_values({"answer_column": values.pop("answer_column", None)})
         function = values["verifier"] if callable(values.get("verifier")) else None
@@ -39,12 +41,15 @@ class HostVerifier:
             create_verifier(resolved, function),
             row_verifiers(resolved.verifier),
         )
+        terms = RewardSettings.from_values({"rewards": rewards}).rewards
+        self._shaped = ShapedVerifier(self._verifier, terms, resolved)
         self._warned: set[str] = set()
         self._by_math, self._golds = resolved.verifier in (None, "math"), Counter[bool]()
         self._by_code = resolved.verifier == "code"
         self._faults: dict[str, str | None] = {}
         self.lowest_reward = 0.0  # the minimum of 0 and all rewards so far
         weakref.finalize(self, self._verifier.close)
+        weakref.finalize(self, self._shaped.__exit__)
 
     def problem(self, row: Mapping[str, Any]) -> Problem:
         # The host wrote the prompt, so we must not add options or other columns to it.
@@ -74,13 +79,13 @@ class HostVerifier:
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         """Grade each attempt on its own, since a host's batch may hold only part of a group."""
         faults = self._code_faults(attempts) if self._by_code else [None] * len(attempts)
-        graded = iter(
-            self._verifier.grade([[a] for a, fault in zip(attempts, faults, strict=True) if not fault])
+        pending = iter(
+            [self._shaped.submit([a]) for a, fault in zip(attempts, faults, strict=True) if not fault]
         )
         # All completions of a problem that is left out get the same reward, so they teach nothing.
-        verdicts = [Verdict(0.0, False, f"left out: {f}") if f else next(graded)[0] for f in faults]
+        verdicts = [Verdict(0.0, False, f"left out: {f}") if f else next(pending)()[0] for f in faults]
         for verdict in verdicts:
-            self.lowest_reward = min(self.lowest_reward, verdict.reward or 0)
+            self.lowest_reward = min(self.lowest_reward, (verdict.reward or 0) + verdict.shaping)
             if verdict.failure and (kind := verdict.failure.partition(":")[0]) not in self._warned:
                 self._warned.add(kind)
                 log.warning("The verifier failed on a completion: %s", verdict.failure)

@@ -3,9 +3,11 @@
 import json
 import logging
 import threading
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,11 +45,63 @@ def compute_advantage(
     rewards = token_level_rewards.sum(-1).where(torch.isin(groups, groups[lengths > 0]), torch.nan)
     # Every token in a rollout's mask has the same advantage.
     own = advantages.gather(1, response_mask.int().argmax(1, keepdim=True))[:, 0]
-    weighted, metrics = estimator(HostBatch(own, groups, rewards, rewards, lengths.clamp(min=1)))
+    name, log_file = config.get("focal_reward"), config.get("focal_log")
+    queued = _queued(index) if name or log_file else None
+    # The queue gives each group's count of correct rollouts, which is all that the weight needs.
+    correct = _correct(queued, index, name) if name and "correct" not in estimator.inputs else None
+    batch = HostBatch(own, groups, rewards, rewards, lengths.clamp(min=1), correct=correct)
+    weighted, metrics = estimator(batch)
     if metrics:
         log.info("focal/success_rate:%.4f - focal/weight:%.4f", metrics["success_rate"], metrics["weight"])
+    if metrics and log_file and queued:
+        _append(Path(log_file), queued.step, metrics)
     advantages = weighted[:, None] * response_mask
     return advantages, advantages
+
+
+class _Queued(NamedTuple):
+    step: int
+    results: dict[str, list[Mapping[str, Any]]]  # what the reward function returned, by uid
+
+
+def _queued(uids: Sequence[str]) -> _Queued | None:
+    """Read the batch from verl's TransferQueue, since an estimator is given only the summed reward."""
+    import transfer_queue
+
+    try:
+        transfer_queue.get_client()
+    except AssertionError:  # verl's legacy trainer has no queue
+        return None
+    wanted = set(uids)
+    tags = transfer_queue.kv_list("train")["train"]
+    # A rollout's key is UID_SESSION_OUTPUT, and a prompt's is the bare uid.
+    keys = [key for key in tags if key not in wanted and key.rsplit("_", 2)[0] in wanted]
+    fields = transfer_queue.kv_batch_get(keys, "train", select_fields=["extra_fields"])["extra_fields"]
+    results = defaultdict(list)
+    for key, extra in zip(keys, fields, strict=True):
+        results[key.rsplit("_", 2)[0]].append(getattr(extra, "data", extra).get("reward_extra_info", {}))
+    return _Queued(max(int(tags[key]["global_steps"]) for key in keys), results)
+
+
+def _correct(queued: _Queued | None, uids: Sequence[str], name: str) -> Tensor:
+    """Return each group's verdicts in that group's rows, though not in the order of the rows."""
+    if queued is None:
+        raise InputError("focal_reward needs verl's default trainer, which trainer.use_v1=False turns off.")
+    left = {uid: list(results) for uid, results in queued.results.items()}
+    values = [left[uid].pop().get(name) for uid in uids]
+    if not set(values) <= {0, 1}:
+        raise InputError(
+            f"focal_reward is {name!r}, so the reward function must return a dict in which that is 0 or 1."
+        )
+    return torch.tensor([bool(value) for value in values])
+
+
+def _append(path: Path, step: int, metrics: Mapping[str, float]) -> None:
+    """Write a row as verl's `file` logger does, for `fgrpo report`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    row = {"step": step, "data": {f"focal/{name}": value for name, value in metrics.items()}}
+    with path.open("a") as file:
+        file.write(json.dumps(row) + "\n")
 
 
 def _estimator(config: Any) -> HostEstimator:
@@ -71,11 +125,13 @@ def compute_score(
     ground_truth: Any,
     extra_info: Mapping[str, Any] | None = None,
     failure_score: float | None = None,
+    rewards: Sequence[str] = (),
     **settings: Any,
 ) -> dict[str, float]:
     """Our verifiers as verl's `custom_reward_function`.
 
-    Its `reward_kwargs` are a recipe's verifier keys, and `failure_score` for a rollout that gets no verdict.
+    Its `reward_kwargs` are a recipe's verifier keys and shaping `rewards`, and `failure_score` for a rollout
+    that gets no verdict. `score` includes the shaping rewards, and `acc` is the verifier's decision alone.
     """
     # Imported here, because every one of verl's processes loads this module.
     from fgrpo.data.problem import Problem
@@ -87,7 +143,7 @@ def compute_score(
             for key, value in settings.items()
             if not key.startswith(("reward_router", "reward_model"))
         }
-        verifier = _verifier(tuple(sorted(ours.items())))
+        verifier = _verifier(tuple(sorted(ours.items())), tuple(rewards))
     extra = dict(extra_info or {})
     known = extra.pop("fgrpo_rollout", {})  # from our reward manager
     if "fgrpo_problem" in extra:  # as `fgrpo export` stores it
@@ -107,19 +163,21 @@ def compute_score(
         tokens=known.get("tokens", []),
         thinking=opens_thinking(known.get("prompt_end", "")),
         source=data_source,
+        step=known.get("step", 0),
     )
     (verdict,) = verifier.grade([attempt])
     if failure_score is None:
         failure_score = verifier.lowest_reward  # on a scale of -1/+1, a 0 would beat a wrong answer
     return {
-        "score": failure_score if verdict.reward is None else verdict.reward,
+        "score": failure_score if verdict.reward is None else verdict.reward + verdict.shaping,
         "acc": float(bool(verdict.correct)),
         "verifier_failed": float(verdict.failure is not None),
+        **{f"reward/{name}": value or 0.0 for name, value in verdict.terms.items()},
     }
 
 
 @cache
-def _verifier(settings: tuple[tuple[str, Any], ...]) -> Any:
+def _verifier(settings: tuple[tuple[str, Any], ...], rewards: tuple[str, ...]) -> Any:
     from fgrpo.integrations._grading import HostVerifier
 
-    return HostVerifier(dict(settings))
+    return HostVerifier(dict(settings), rewards)

@@ -8,6 +8,7 @@ from typing import Any
 
 from fgrpo.config import PythonObject
 from fgrpo.errors import InputError
+from fgrpo.storage import verl
 from fgrpo.storage.folders import CONFIG, is_of_kind, read_config
 
 STEP_MARK = ".step"  # holds the step of a run's `model`, which is out of date while the run is being extended
@@ -16,16 +17,20 @@ _CHUNKS, _CHUNK = 512, 16_384
 
 
 def model_source(source: str) -> str:
-    """Return a run's model, or the newest checkpoint of TRL's output_dir, and otherwise `source` itself."""
+    """Return a run's model, or the newest checkpoint of TRL or verl, and otherwise `source` itself."""
     folder = Path(source)
     if (folder / CONFIG).is_file() and (folder / "model").is_dir():
         return str(folder / "model")
+    if actor := verl.find_actor(folder):
+        return str(verl.model_of(actor, model_source))
     return source if holds_model(folder) else str(next(reversed(trl_checkpoints(folder).values()), source))
 
 
 def refuse_unfinished_run(source: str) -> None:
     if is_of_kind(Path(source), "run") and not (Path(source) / "model").is_dir():
         raise InputError(f"The run {source} has not finished. Resume it, or pass one of its checkpoints.")
+    if is_of_kind(Path(source), verl.KIND) and not verl.actors(Path(source)):
+        raise InputError(f"verl has saved no checkpoint in {source} yet. Its run.sh trains the model.")
 
 
 def holds_model(folder: Path) -> bool:
@@ -41,7 +46,9 @@ def trl_checkpoints(folder: Path) -> dict[int, Path]:
 
 
 def checkpoints_of(folder: Path) -> dict[int, Path]:
-    """Return a run's checkpoints and final model, or those of TRL's output_dir, by step, oldest first."""
+    """Return a run's checkpoints and final model, or those of TRL or verl, by step, oldest first."""
+    if actors := verl.actors(folder):
+        return {step: verl.model_of(actor, model_source) for step, actor in actors.items()}
     if not (folder / CONFIG).is_file():
         return trl_checkpoints(folder)
     steps = {path.name.removeprefix("step-"): path for path in folder.glob("checkpoints/step-*")}
@@ -54,6 +61,8 @@ def checkpoints_of(folder: Path) -> dict[int, Path]:
 def owning_run(source: str) -> Path | None:
     """Return the folder with our config.yaml that `source` is, or is the model or a checkpoint of."""
     for folder in (Path(source), Path(source).resolve()) if Path(source).is_dir() else ():
+        if export := verl.export_of(folder):
+            return export
         if folder.parent.name == "checkpoints":
             folder = folder.parent.parent
         elif folder.name in ("model", "adapter", "best", "warmup") and not (folder / CONFIG).is_file():
@@ -64,7 +73,7 @@ def owning_run(source: str) -> Path | None:
 
 
 def lineage(source: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Yield the folder and config of each run and recovery that a model came from, the latest first.
+    """Yield the folder and config of each run, export and recovery that a model came from, the latest first.
 
     A blend stands in for its run if that is gone.
     """
@@ -73,7 +82,7 @@ def lineage(source: str) -> Iterator[tuple[Path, dict[str, Any]]]:
         seen.add(source)
         folder, record = owning_run(source), blend_record(source)
         blend = Path(model_source(source))
-        if folder and (is_of_kind(folder, "run") or is_of_kind(folder, "recovery")):
+        if folder and any(is_of_kind(folder, kind) for kind in ("run", verl.KIND, "recovery")):
             yield folder, (config := read_config(folder))
             source = config.get("evaluation", config)["model"]
         elif record:

@@ -6,7 +6,9 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from fgrpo.data.manifest import digest
+from fgrpo.data.manifest import digest, entries
+from fgrpo.data.problem import distinct
+from fgrpo.data.sources import source_name
 from fgrpo.errors import InputError
 from fgrpo.evaluation.budget import check_evaluation, describe_savings, evaluation_item
 from fgrpo.evaluation.evaluate import Evaluator
@@ -31,7 +33,8 @@ from fgrpo.runtime.distributed import distributed_from_env
 from fgrpo.runtime.fingerprints import code_fingerprint
 from fgrpo.runtime.signals import handle_sigterm
 from fgrpo.runtime.user_code import PYTHON_OBJECT_PREFIX
-from fgrpo.storage.files import discard, write_json, write_rows
+from fgrpo.storage import verl
+from fgrpo.storage.files import discard, read_rows, write_json, write_rows
 from fgrpo.storage.folders import (
     Record,
     check_kind,
@@ -42,6 +45,7 @@ from fgrpo.storage.folders import (
 )
 from fgrpo.tasks.paths import resolve_paths
 from fgrpo.tasks.registry import task_model
+from fgrpo.training.data import load_data
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.heldout import held_out_problems
 from fgrpo.training.recipe import stored_settings
@@ -165,7 +169,9 @@ def recover(trained: str | PathLike[str], *, dry_run: bool = False, **settings: 
 def _run_of(model: str) -> RunFolder | None:
     refuse_unfinished_run(model)
     folder = owning_run(model)
-    return RunFolder(folder) if folder and is_of_kind(folder, "run") else None
+    return (
+        RunFolder(folder) if folder and any(is_of_kind(folder, kind) for kind in ("run", verl.KIND)) else None
+    )
 
 
 def _base_of(model: str, run: RunFolder | None, trust_remote_code: bool) -> str:
@@ -205,7 +211,8 @@ def _evaluation(
             values["data"] = [trained.eval_data or trained.data]
             if any(source.startswith(PYTHON_OBJECT_PREFIX) for source in (trained.data, *values["data"])):
                 raise InputError(f"{run.path} had its problems in memory. Pass held-out ones as data.")
-            problems = held_out_problems(run, trained)
+            read = _exported_held_out if is_of_kind(run.path, verl.KIND) else held_out_problems
+            problems = read(run, trained)
     values.setdefault("samples", k)
     settings = EvalSettings.from_values(values)
     if stored:
@@ -220,6 +227,19 @@ def _evaluation(
         load_evaluated(settings, bool(stored)), [settings.model], strict=True
     )
     return settings, Problems({name: listed[: settings.limit] for name, listed in found.items()}, length)
+
+
+def _exported_held_out(run: RunFolder, settings: TrainSettings) -> Problems:
+    """Return the problems that an export gave verl for validation."""
+    exported = {row["content"] for row in read_rows(run.manifest) if row["part"] == "held-out"}
+    if not exported or not (data := load_data(settings, begun=True)).held_out:
+        raise InputError(f"{run.path} has no held-out problems. Name some with --data.")
+    loaded = data.held_out.problems
+    contents = [row["content"] for row in entries("held-out", loaded)]
+    if not exported <= set(contents):
+        raise InputError(f"The held-out problems of {run.path} have changed since it was exported.")
+    problems = [problem for problem, content in zip(loaded, contents, strict=True) if content in exported]
+    return Problems({source_name(data.held_out.source): distinct(problems)}, data.train.longest_completion)
 
 
 def _split(problems: Problems, validation: int | None) -> tuple[Problems, Problems]:

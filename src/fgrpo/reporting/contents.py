@@ -5,14 +5,16 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from fgrpo.errors import InputError, describe_error
 from fgrpo.evaluation import grid
 from fgrpo.evaluation.sections import Compared, compare_models
 from fgrpo.evaluation.store import SUMMARY, read_evaluation
+from fgrpo.storage import verl
 from fgrpo.storage.files import read_rows
-from fgrpo.storage.folders import read_config
+from fgrpo.storage.folders import CONFIG, read_config
 from fgrpo.storage.labels import labels
 from fgrpo.training.folder import RunFolder
 from fgrpo.verifiers.settings import VerifierSettings
@@ -29,6 +31,15 @@ _TRL_METRICS = {
     "completions/clipped_ratio": "truncated",
     "clip_ratio/region_mean": "clip_share",
     "kl": "kl",
+}
+_VERL_METRICS = {
+    "focal/success_rate": "success_rate",
+    "focal/weight": "focal_weight",
+    "critic/score/mean": "reward",
+    "actor/entropy": "entropy",
+    "response_length/mean": "length_mean",
+    "actor/pg_clipfrac": "clip_share",
+    "actor/kl_loss": "kl",
 }
 
 
@@ -56,7 +67,7 @@ def read_contents(folders: Sequence[Path]) -> Contents:
     folders = [arm for folder in folders for arm in _arms(folder)]
     contents = Contents()
     trl_states = {folder: _find_trl_state(folder) for folder in folders}
-    kinds = ["trl" if trl_states[folder] else read_config(folder)["kind"] for folder in folders]
+    kinds = ["trl" if trl_states[folder] else _kind(folder) for folder in folders]
     if "study" in kinds:
         raise InputError(
             f"{folders[kinds.index('study')]} is a study, "
@@ -68,10 +79,12 @@ def read_contents(folders: Sequence[Path]) -> Contents:
             f"{folders[kinds.index('recovery')]} is a recovery, which can only be reported alone. "
             "The folders in its evaluations/ may be compared with anything."
         )
-    alone = sum(kind not in ("forgetting", "trl") for kind in kinds) == 1
+    alone = sum(kind not in ("forgetting", "trl", verl.KIND) for kind in kinds) == 1
     for label, folder, kind in zip(labels(folders), folders, kinds, strict=True):
         if state := trl_states[folder]:
             contents.runs[label] = _read_trl_state(state)
+        elif kind == verl.KIND:
+            contents.runs[label] = _read_verl_run(folder)
         elif kind == "run":
             _add_run(contents, label, RunFolder(folder), alone)
         elif kind == "forgetting":
@@ -88,6 +101,13 @@ def read_contents(folders: Sequence[Path]) -> Contents:
             "scores cannot be compared. Repeat their commands with one --validation and --exhaustive."
         )
     return replace(contents, **vars(compare_models(contents.models, validation)))
+
+
+def _kind(folder: Path) -> str:
+    """A verl run that `fgrpo export` did not write has no config of ours."""
+    if not (folder / CONFIG).exists() and (verl.log_files(folder) or verl.actors(folder)):
+        return verl.KIND
+    return read_config(folder)["kind"]
 
 
 def _arms(folder: Path) -> list[Path]:
@@ -150,6 +170,43 @@ def _read_trl_state(path: Path) -> Run:
             f"{path} holds no step with a reward. Is it a GRPO run, longer than its logging_steps?"
         )
     return Run({"algorithm": "TRL", "gamma": steps[0].get("focal/gamma", 0), "lr": rate}, metrics, evals, [])
+
+
+def _read_verl_run(folder: Path) -> Run:
+    """Read the logs of verl's `file` logger, and translate its metric names to ours."""
+    rows = verl.read_logs(folder)
+    steps = _latest([row for row in rows if "critic/score/mean" in row])
+    if not steps:
+        raise InputError(
+            f"verl has logged no step in {folder}. An export's run.sh keeps the log there. For another run, "
+            "add file to trainer.logger, and name a .jsonl file in this folder in VERL_FILE_LOGGER_PATH."
+        )
+    metrics = [
+        {"step": row["step"]}
+        | {ours: float(row[theirs]) for theirs, ours in _VERL_METRICS.items() if row.get(theirs) is not None}
+        for row in steps
+    ]
+    evals = _latest(
+        [
+            {"step": row["step"], "pass_at_k": {"1": fmean(rates)}}
+            for row in rows
+            if (rates := [v for key, v in row.items() if re.fullmatch(r"val-core/.+/acc/mean@\d+", key)])
+        ]
+    )
+    if (folder / CONFIG).exists():
+        return Run(read_config(folder), metrics, evals, [])
+    rate = max(row.get("actor/lr") or 0 for row in steps)
+    return Run({"algorithm": "verl", "gamma": steps[0].get("focal/gamma"), "lr": rate}, metrics, evals, [])
+
+
+def _latest(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A resumed run repeats the steps after its checkpoint, which replace those that were logged before."""
+    kept: list[dict[str, Any]] = []
+    for row in rows:
+        while kept and kept[-1]["step"] >= row["step"]:
+            kept.pop()
+        kept.append(row)
+    return kept
 
 
 def _renamed(row: Row) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from pyarrow import parquet
 from transformers import AutoConfig, AutoTokenizer
 
+from fgrpo.data.manifest import MANIFEST, entries
 from fgrpo.data.problem import Problem
 from fgrpo.data.sources import source_name
 from fgrpo.errors import InputError
@@ -24,10 +25,12 @@ from fgrpo.model.conversation import as_plain_text, conversation
 from fgrpo.model.policy import find_context_length
 from fgrpo.model.prompts import PromptRenderer, read_template
 from fgrpo.model.settings import PromptSettings
-from fgrpo.model.source import model_source
+from fgrpo.model.source import model_source, refuse_unfinished_run, weights_fingerprint
+from fgrpo.objective.settings import CORRECTNESS_ONLY
 from fgrpo.runtime.hub import offline_if_unreachable
-from fgrpo.storage.files import write_text
+from fgrpo.storage.files import write_rows, write_text
 from fgrpo.storage.folders import lock_output_dir, write_config
+from fgrpo.storage.verl import KIND, LOGS
 from fgrpo.tasks.registry import create_verifier
 from fgrpo.training.data import completion_limit, drop_long_prompts, load_data, usable
 from fgrpo.training.settings import TrainSettings
@@ -35,8 +38,9 @@ from fgrpo.verifiers.gold import WrittenFloat
 
 log = logging.getLogger(__name__)
 
-KIND, SCRIPT = "export", "run.sh"
+SCRIPT = "run.sh"
 _TEMPLATE_TOKENS = 512  # allowed for the chat template, plus a token per byte, if the tokenizer is missing
+_ESCAPE = shlex.quote(r"s/(\\*)'/\1\1\\'/g")
 _LAUNCH = """\
 #!/usr/bin/env bash
 # Needs verl 0.9 and fgrpo on every node, and this folder at the same path on each.
@@ -53,11 +57,25 @@ if [[ ! "$*" =~ $resized ]] && (({mini_batch} % (NNODES * GPUS_PER_NODE))); then
     exit 2
 fi
 
+# Ray would take minutes to reach a broken import, and verl hides a plug-in's.
+if ! python3 -m fgrpo.integrations.verl_export.check "$@"; then
+    echo "verl was not started. docs/scaling.md in fgrpo has the steps that install it." >&2
+    exit 2
+fi
+
+# Inside Hydra's quotes, an apostrophe and the backslashes before it are escaped.
+folder="$(sed -E {escape} <<< "$here")"
+# verl overwrites its log, so each launch has its own.
+mkdir -p "$here/{logs}"
+log="$folder/{logs}/$(date -u +%Y%m%d-%H%M%S)"
+
 exec python3 -m verl.trainer.main_ppo \\
     {overrides} \\
-    "data.train_files='$here/train.parquet'" \\
-    "data.val_files='$here/val.parquet'" \\
-    "trainer.default_local_dir='$here/checkpoints'" \\
+    "data.train_files='$folder/train.parquet'" \\
+    "data.val_files='$folder/val.parquet'" \\
+    "trainer.default_local_dir='$folder/checkpoints'" \\
+    "+ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH='$log.jsonl'" \\
+    "+algorithm.focal_log='$log-focal.jsonl'" \\
     "trainer.nnodes=$NNODES" \\
     "trainer.n_gpus_per_node=$GPUS_PER_NODE" \\
     "$@"
@@ -70,10 +88,12 @@ def export_to_verl(
     """Fill `settings.out`, and return the script."""
     check_expressible(settings)
     cluster = _cluster(settings, nnodes, gpus_per_node)
+    refuse_unfinished_run(settings.model)
     if (Path(model_source(settings.model)) / "adapter_config.json").exists():
         raise InputError(f"model: {settings.model} is an adapter. Export from a whole model.")
     log.info("Method: %s", settings.describe())
     folder = Path(settings.out).expanduser()
+    hydra_value(str(folder.absolute()))  # refuses a path that verl would misread
     with lock_output_dir(folder, KIND):
         if (folder / "checkpoints").exists():
             raise InputError(
@@ -109,10 +129,14 @@ def export_to_verl(
             )
         lines = [shlex.quote(f"{key}={hydra_value(value)}") for key, value in values.items()]
 
-        write_config(folder, KIND, settings.model_dump())
+        manifest = entries("training", train) + entries("held-out", held_out if data.held_out else [])
+        records = {"max_new_tokens": new_tokens, "weights": weights_fingerprint(settings.model)}
+        write_config(folder, KIND, settings.model_dump() | records)
         for name, rows in tables.items():
             parquet.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
-        write_text(folder / SCRIPT, _LAUNCH.format(**cluster, overrides=" \\\n    ".join(lines)))
+        write_rows(folder / MANIFEST, manifest)
+        script = _LAUNCH.format(**cluster, escape=_ESCAPE, logs=LOGS, overrides=" \\\n    ".join(lines))
+        write_text(folder / SCRIPT, script)
         (folder / SCRIPT).chmod(0o755)
     _warn_of_differences(settings)
     held = f"{len(held_out):,} held out" if data.held_out else "none held out"
@@ -210,10 +234,15 @@ def _length(problem: Problem, render: PromptRenderer | None, settings: PromptSet
 
 
 def _warn_of_differences(settings: TrainSettings) -> None:
-    if custom_verifier(settings):
+    if custom_verifier(settings) or settings.rewards:
         log.warning(
-            "verl calls your verifier on one completion at a time, from the same path on every node, and "
-            "keeps only its reward. Unless that is 0/1 or -1/+1, it needs success_threshold."
+            "verl calls your functions on one completion at a time, from the same path on every node."
+        )
+    if custom_verifier(settings) and settings.parts.advantage in CORRECTNESS_ONLY:
+        log.warning(
+            "In verl, %s reads what is correct from the reward. Unless that is 0/1 or -1/+1, it needs "
+            "success_threshold.",
+            settings.parts.advantage,
         )
     if settings.dynamic_sampling:
         log.warning("verl's dynamic sampling has no limit on its rounds: with no mixed group, it never ends.")

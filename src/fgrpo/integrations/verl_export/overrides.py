@@ -28,6 +28,7 @@ EXPORTED = {
         "min_focal_weight",
         "importance_sampling_level",
         "eval_at_start",
+        "rewards",
     ),
 } - {"chat", "rare_trajectories", *ToolSettings.model_fields}
 _ONE_VALUE = ("chat", "dtype", "simko")  # a recipe may spell out what verl does anyway; see the rules below
@@ -38,12 +39,7 @@ _AGGREGATIONS = {
     "constant": "seq-mean-token-sum-norm",
 }
 _LOSS_MODES = {("clip", "token"): "vanilla", ("cispo", "token"): "cispo", ("clip", "sequence"): "gspo"}
-_REASONS = {
-    "rewards": "verl hands an estimator only the summed reward, so the focal weight could not tell what is "
-    "correct. Use FGRPOTrainer in TRL, which keeps rewards apart, or add them up in your verifier and set "
-    "success_threshold.",
-    **dict.fromkeys(["tools", "environment_factory"], "verl needs its own tool classes and agent loop."),
-}
+_REASONS = dict.fromkeys(["tools", "environment_factory"], "verl needs its own tool classes and agent loop.")
 _NO_DUAL_CLIP = 1e9  # above e^20, where verl caps the ratio
 
 
@@ -54,7 +50,6 @@ def check_expressible(settings: TrainSettings) -> None:
         f"{key}: {_REASONS.get(key, 'verl has no such setting.')}"
         for key in settings.differences(usual, [key for key in usual if key not in allowed])
     ]
-    hides_correctness = settings.overlong_buffer and settings.gamma != 0
     rules = [
         (task_model(settings.model), "model: a task's untrained model exists only in `fgrpo train`."),
         (
@@ -82,11 +77,6 @@ def check_expressible(settings: TrainSettings) -> None:
         (
             settings.prompts_per_step % settings.updates_per_step,
             "updates_per_step: verl's mini-batches are equal, so it must divide prompts_per_step.",
-        ),
-        (
-            hides_correctness and (settings.overlong_penalty > 1 or custom_verifier(settings)),
-            "overlong_buffer: verl passes on only the summed reward, which shows what is correct only "
-            "under a built-in verifier and an overlong_penalty up to 1.",
         ),
     ]
     faults += [message for broken, message in rules if broken]
@@ -123,6 +113,7 @@ def overrides(
             "tensor_model_parallel_size": 1,
             "max_model_len": prompt_tokens + new_tokens,
             "load_format": "safetensors" if settings.lora_rank else None,
+            "agent.default_agent_loop": "fgrpo",
             "val_kwargs.do_sample": True,
             "val_kwargs.temperature": settings.temperature,
             "val_kwargs.n": settings.eval_samples,
@@ -135,7 +126,10 @@ def overrides(
             "test_freq": (settings.eval_every or settings.steps) if validates else -1,
             "save_freq": settings.save_every or settings.steps,  # verl's only model is a checkpoint
             "max_actor_ckpt_to_keep": settings.keep_checkpoints,
-            "logger": ["console", *settings.log_to],
+            "logger": ["console", "file", *settings.log_to],
+            "checkpoint_callback_class": "fgrpo.integrations.verl_hooks.SaveAdapter"
+            if settings.lora_rank
+            else None,
             "project_name": "fgrpo",
         },
     }
@@ -164,9 +158,7 @@ def hydra_value(value: Any) -> str:
 
 def _algorithm(settings: TrainSettings) -> dict[str, Any]:
     threshold = settings.success_threshold if custom_verifier(settings) else None
-    if settings.overlong_buffer and not custom_verifier(settings):
-        # A wrong rollout's reward is at most 0. A correct one's is higher, unless it gets a penalty of 1.
-        threshold = (1 - settings.overlong_penalty or 1 / settings.overlong_buffer) / 2
+    hides_correctness = settings.rewards or settings.overlong_buffer or custom_verifier(settings)
     rule = settings.parts.advantage
     kwargs = settings.model_dump(
         include={"pass_k", "positive_advantage_weight", "min_focal_weight"}, exclude_defaults=True
@@ -176,6 +168,7 @@ def _algorithm(settings: TrainSettings) -> dict[str, Any]:
         "+focal_advantage": rule if rule in CORRECTNESS_ONLY else None,
         **{f"+focal_advantage_kwargs.{key}": value for key, value in kwargs.items()},
         "+focal_gamma": settings.gamma,
+        "+focal_reward": "acc" if hides_correctness and rule not in CORRECTNESS_ONLY else None,
         "+focal_threshold": threshold,
         "norm_adv_by_std_in_grpo": settings.parts.advantage == "standardized",
         "use_kl_in_reward": False,
@@ -190,7 +183,11 @@ def _model(settings: TrainSettings) -> dict[str, Any]:
         "lora_alpha": int(settings.lora_alpha or 2 * settings.lora_rank),
         "target_modules": settings.lora_targets or "all-linear",
     }
-    model = {"path": model_source(settings.model), "trust_remote_code": settings.trust_remote_code}
+    model = {
+        "path": model_source(settings.model),
+        "trust_remote_code": settings.trust_remote_code,
+        "external_lib": "fgrpo.integrations.verl_hooks",  # registers the agent loop
+    }
     return model | (lora if settings.lora_rank else {})
 
 
@@ -220,7 +217,7 @@ def _actor(settings: TrainSettings, prompt_tokens: int, new_tokens: int) -> dict
 
 
 def _reward(settings: TrainSettings, new_tokens: int) -> dict[str, Any]:
-    verifier = settings.model_dump(include=set(VerifierSettings.model_fields), exclude_defaults=True)
+    verifier = settings.model_dump(include={*VerifierSettings.model_fields, "rewards"}, exclude_defaults=True)
     overlong = {
         "+reward_kwargs.max_resp_len": new_tokens,
         "+reward_kwargs.overlong_buffer_cfg.enable": True,
