@@ -1,11 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-# What verl needs on a CPU. Its own requirements would bring much that only a GPU uses.
-VERL_NEEDS := 'transformers<5.11' ray 'tensordict<=0.10' omegaconf hydra-core codetiming orjson torchdata \
-	aiohttp pandas pillow fastapi uvicorn cachetools
 
-.PHONY: bench demo gpu-check install lint test test-all
+.PHONY: bench demo gpu-check install lint test test-all test-hosts
 
 demo: install
 	$(BIN)/fgrpo demo
@@ -29,10 +26,16 @@ lint: .venv/.installed-dev
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-test-all: test .venv/.installed-peers .venv/trl-oldest/.installed .venv/verl/.installed
-	$(BIN)/pytest -m slow
+test-all: test test-hosts .venv/.installed-peers .venv/trl-oldest/.installed
+	$(BIN)/pytest -m slow --ignore tests/integrations/hosts
 	PYTHONPATH=$(CURDIR)/.venv/trl-oldest $(BIN)/pytest tests/integrations/test_trl.py
-	HF_HUB_OFFLINE=1 .venv/verl/bin/pytest -m verl tests/integrations/test_verl.py
+
+# TRL and verl train on the CPU, each in an environment made as docs/scaling.md says.
+test-hosts: export OMP_NUM_THREADS = 1
+test-hosts: export HF_HUB_OFFLINE = 1
+test-hosts: .venv/trl/.installed .venv/verl/.installed
+	.venv/trl/bin/pytest -m slow tests/integrations/hosts/test_trl_training.py
+	.venv/verl/bin/pytest -m verl tests/integrations/test_verl.py tests/integrations/hosts/test_verl_training.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -53,9 +56,14 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --no-deps --target .venv/trl-oldest trl==1.0.0
 	touch $@
 
+.venv/trl/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PYTHON) -m venv .venv/trl
+	.venv/trl/bin/python -m pip install --quiet --constraint constraints.txt hypothesis --editable '.[trl]'
+	touch $@
+
+# verl needs an older transformers than constraints.txt names.
 .venv/verl/.installed: pyproject.toml | $(BIN)/python
-	$(PYTHON) -m venv .venv/verl
-	.venv/verl/bin/python -m pip install --quiet $(shell grep ^torch== constraints.txt) $(VERL_NEEDS) \
-		hypothesis pytest --editable .
-	.venv/verl/bin/python -m pip install --quiet --no-deps verl==0.9.1
+	$(PYTHON) -m venv --clear .venv/verl
+	.venv/verl/bin/python -m pip install --quiet $(shell grep ^torch== constraints.txt) \
+		'verl[verl-core]==0.9.1' hypothesis --editable .
 	touch $@

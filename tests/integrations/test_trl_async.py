@@ -1,4 +1,4 @@
-"""TRL's real rollout loop scores the groups. Its trainer needs a GPU, so nothing is trained."""
+"""TRL's real rollout loop scores the groups. hosts/test_trl_training.py trains with it."""
 
 import asyncio
 import inspect
