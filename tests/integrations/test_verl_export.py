@@ -66,6 +66,8 @@ def test_the_files(export, sums):
     [
         ("--gamma 0:1,9:0", "cannot follow a schedule"),
         ("mask_truncated: true", "mask_truncated: verl has no such setting"),
+        ("optimizer: adamw_8bit", "optimizer: verl has no such setting"),
+        ("load_in_4bit: true\nlora_rank: 2", "load_in_4bit: verl has no such setting"),
         ("dynamic_sampling_rounds: 3", "dynamic_sampling_rounds: verl has no"),
         ("--updates-per-step 3", "must divide"),
         ("--model maze:small", "only in `fgrpo train`"),

@@ -66,7 +66,7 @@ class _Queued(NamedTuple):
 
 def _queued(uids: Sequence[str]) -> _Queued | None:
     """Read the batch from verl's TransferQueue, since an estimator is given only the summed reward."""
-    import transfer_queue
+    import transfer_queue  # type: ignore[import-not-found]
 
     try:
         transfer_queue.get_client()

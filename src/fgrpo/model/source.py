@@ -21,7 +21,7 @@ def model_source(source: str) -> str:
     folder = Path(source)
     if (folder / CONFIG).is_file() and (folder / "model").is_dir():
         return str(folder / "model")
-    if actor := verl.find_actor(folder):
+    if (folder.name == verl.MODEL or not holds_model(folder)) and (actor := verl.find_actor(folder)):
         return str(verl.model_of(actor, model_source))
     return source if holds_model(folder) else str(next(reversed(trl_checkpoints(folder).values()), source))
 

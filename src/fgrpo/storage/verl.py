@@ -15,7 +15,7 @@ from fgrpo.storage.files import atomic_directory, read_rows
 from fgrpo.storage.folders import is_of_kind, read_config
 
 KIND, LOGS = "export", "logs"
-MODEL, ADAPTER = "huggingface", "lora_adapter"  # in a checkpoint's `actor`
+MODEL, ADAPTER, _MERGED = "huggingface", "lora_adapter", "merged"  # in a checkpoint's `actor`
 _LORA_META = "lora_train_meta.json"
 _STEP = re.compile(r"global_step_(\d+)")
 _LORA = re.compile(r"(base_model\.model\.(.+)\.lora_(?:embedding_)?[AB])(?:\.default)?(\.weight)?")
@@ -53,11 +53,11 @@ def model_of(actor: Path, resolve: Callable[[str], str]) -> Path:
     """
     if _names_base(actor / ADAPTER):
         return actor / ADAPTER
-    model, export = actor / MODEL, export_of(actor.resolve())
-    merged, lora = (model / ADAPTER).is_dir(), (actor / _LORA_META).is_file()
-    if not any(model.glob("*.safetensors")) or (lora and not (export or merged)):
-        missing = "names no base model" if any(model.glob("*.safetensors")) else "holds only shards"
-        paths = f"--local_dir {shlex.quote(str(actor))} --target_dir {shlex.quote(str(model))}"
+    model, export = _weights(actor), export_of(actor.resolve())
+    whole, lora = any(model.glob("*.safetensors")), (actor / _LORA_META).is_file()
+    if not whole or (lora and not export and model.name != _MERGED):
+        missing = "names no base model" if whole else "holds only shards"
+        paths = f"--local_dir {shlex.quote(str(actor))} --target_dir {shlex.quote(str(actor / _MERGED))}"
         raise InputError(
             f"verl's checkpoint {actor} {missing}. Convert it with verl:\n"
             f"python3 -m verl.model_merger merge --backend fsdp {paths}"
@@ -80,7 +80,7 @@ def model_of(actor: Path, resolve: Callable[[str], str]) -> Path:
 
 def write_adapter(actor: Path, base: str) -> None:
     """Write a peft adapter from verl's `hf_model`, which holds it under names that transformers ignores."""
-    model = actor / MODEL
+    model = _weights(actor)
     tensors, modules = {}, set()
     for path in sorted([*model.glob("*.safetensors"), *model.glob(f"{ADAPTER}/*.safetensors")]):
         for name, entry in _header(path).items():
@@ -121,6 +121,10 @@ def read_logs(folder: Path) -> list[dict[str, Any]]:
             if isinstance(row.get("data"), dict)
         ]
     return rows
+
+
+def _weights(actor: Path) -> Path:
+    return actor / (_MERGED if any(actor.glob(f"{_MERGED}/*.safetensors")) else MODEL)
 
 
 def _names_base(adapter: Path) -> bool:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -171,6 +173,18 @@ def test_a_lora_checkpoint_holds_no_weights_that_load_as_random_ones(lora):
     assert (
         AutoModelForCausalLM.from_pretrained(actor / "lora_adapter").peft_config["default"].lora_alpha == 12
     )
+
+
+def test_shards_from_elsewhere_load_after_the_command_that_we_print(lora, tmp_path):
+    leave_out = shutil.ignore_patterns("lora_adapter")
+    copy = shutil.copytree(lora.export / "checkpoints", tmp_path / "copy", ignore=leave_out)
+    with pytest.raises(fgrpo.InputError, match="holds only shards") as refusal:
+        loaded(copy)
+    _, *arguments = shlex.split(str(refusal.value).splitlines()[-1])
+    subprocess.run([sys.executable, *arguments], check=True, timeout=300)
+    # The merger rounds the weights to bfloat16.
+    assert success_rate(copy) == pytest.approx(success_rate(lora.export), abs=5e-3)
+    assert abs(success_rate(copy) - success_rate(lora.export.parent / "base")) > 0.02
 
 
 def test_eval_takes_the_checkpoints_with_the_runs_settings(run, tmp_path):

@@ -30,7 +30,7 @@ EXPORTED = {
         "eval_at_start",
         "rewards",
     ),
-} - {"chat", "rare_trajectories", *ToolSettings.model_fields}
+} - {"chat", "optimizer", "rare_trajectories", *ToolSettings.model_fields}
 _ONE_VALUE = ("chat", "dtype", "simko")  # a recipe may spell out what verl does anyway; see the rules below
 
 _AGGREGATIONS = {
