@@ -15,6 +15,8 @@ from mock_vllm import MockVLLM
 import fgrpo
 from fgrpo.analysis.passk import chance_unsolved, pass_curves, stop_at
 from fgrpo.evaluation.forgetting import forgetting
+from fgrpo.model import decoding
+from fgrpo.rollout import local
 from fgrpo.rollout.stopping import EarlyStopping
 from fgrpo.storage.files import read_rows, write_rows
 
@@ -159,3 +161,24 @@ def test_a_runs_held_out_scores_stop_early_too(job, other_sums, tmp_path):
     run = fgrpo.train(**shared, data=other_sums, **held_out, steps=0, out=tmp_path / "run")
     assert run.evals[0]["pass_at_k"]["1"] == pytest.approx(naive_pass_at_1(run.out / "heldout/start", 3))
     assert run.evals[0]["pass_at_k"]["48"] == scores(fgrpo.load(run).summary)["pass_at_k"]["48"]
+
+
+@pytest.mark.parametrize("waiting_tokens", [0, 64])
+def test_each_prompt_is_computed_once(waiting_tokens, model_folder, sums, tmp_path, monkeypatch):
+    computed, prefill = [], decoding._Prefill
+    monkeypatch.setattr(local, "_WAITING_TOKENS", waiting_tokens)
+    job = {"model": model_folder, "data": sums, "samples": 64, "max_new_tokens": 4, "sampling_batch_size": 8}
+    job["verifier"] = lambda completion: completion[:1] in ("1", "2")
+    fgrpo.evaluate(**job, out=tmp_path / "all")
+    monkeypatch.setattr(decoding, "_Prefill", lambda *given: computed.extend(given[1]) or prefill(*given))
+    fgrpo.evaluate(**job, max_successes=4, out=tmp_path / "stopped")
+    everything, stopped = (
+        {
+            (row["problem_id"], row["index"]): row["tokens"]
+            for row in read_rows(tmp_path / name / "samples.jsonl")
+        }
+        for name in ("all", "stopped")
+    )
+    assert len(stopped) > 100
+    assert stopped.items() <= everything.items()
+    assert len([prompt for prompt in computed if len(prompt) == 4]) == 6

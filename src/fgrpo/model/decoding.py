@@ -1,7 +1,7 @@
 """Decode a batch token by token, with each prompt's cache shared or with the model's own."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -32,9 +32,9 @@ class Decoder(Protocol):
         """Append a token to each row, and set `logits`."""
 
 
-def new_decoder(policy: Policy, rows: int, limit: int) -> Decoder:
+def new_decoder(policy: Policy, rows: int, limit: int, returning: Container[tuple[int, ...]] = ()) -> Decoder:
     if policy.shares_prefix:
-        return SharedDecoder(policy, rows, limit)
+        return SharedDecoder(policy, rows, limit, returning)
     return CachedDecoder(policy) if policy.caches else UncachedDecoder(policy)
 
 
@@ -115,8 +115,15 @@ class SharedDecoder:
     refills = True
     logits: Tensor
 
-    def __init__(self, policy: Policy, rows: int, limit: int) -> None:
-        """Decode at most `rows` rows at a time, each with up to `limit` tokens after its prompt."""
+    def __init__(
+        self, policy: Policy, rows: int, limit: int, returning: Container[tuple[int, ...]] = ()
+    ) -> None:
+        """Decode at most `rows` rows at a time, each with up to `limit` tokens after its prompt.
+
+        A prompt keeps its keys and values between its rows for as long as the caller has it in `returning`.
+        """
+        self._returning = returning
+        self._parked: dict[tuple[int, ...], tuple[Tensor, dict[int, _Cache]]] = {}
         self._policy, self._max_rows, self._limit = policy, rows, limit
         self._prompts: list[tuple[int, ...]] = []
         self._prefixes: dict[int, _Cache] = {}
@@ -138,22 +145,36 @@ class SharedDecoder:
     def _store(self, kept: np.ndarray, new: list[tuple[int, ...]]) -> None:
         """Keep some of the stored prompts, and compute the new ones."""
         policy, index = self._policy, self._policy.tensor(kept)
-        self._prompts = [*(self._prompts[place] for place in kept), *new]
+        self._park(kept)
+        parked = {prompt: self._parked.pop(prompt) for prompt in new if prompt in self._parked}
+        new = [prompt for prompt in new if prompt not in parked]
+        self._prompts = [*(self._prompts[place] for place in kept), *parked, *new]
         self._owners = kept.searchsorted(self._owners)
         self._prompt_lengths = np.array([len(prompt) for prompt in self._prompts])
         width = int(self._prompt_lengths.max())
-        fresh: dict[int, _Cache] = {}
-        states = [self._last_states[index]] if len(kept) else []
+        parts = list(parked.values())
         if new:
             prefill = _Prefill(policy, new, width)
-            states.append(prefill.last_states)
-            fresh = prefill.stored
-        self._last_states: Tensor = torch.cat(states)
-        for layer, old in self._prefixes.items() if len(kept) else ():
-            resized = [_resized(part.index_select(0, index), width) for part in old]
-            joined = map(torch.cat, zip(resized, fresh[layer], strict=True)) if new else resized
-            fresh[layer] = _Cache(*joined)
-        self._prefixes = fresh
+            parts.append((prefill.last_states, prefill.stored))
+        states = [self._last_states[index]] if len(kept) else []
+        self._last_states: Tensor = torch.cat([*states, *(state for state, _ in parts)])
+        for layer in list(self._prefixes or parts[0][1]):  # one at a time, so that memory is not doubled
+            old = [[part.index_select(0, index) for part in self._prefixes[layer]]] if len(kept) else []
+            halves = zip(*old, *(stored.pop(layer) for _, stored in parts), strict=True)
+            self._prefixes[layer] = _Cache(*(_joined(half, width) for half in halves))
+
+    def _park(self, kept: np.ndarray) -> None:
+        """Set aside the returning prompts that are not `kept`, where no step has to read them."""
+        self._parked = {prompt: found for prompt, found in self._parked.items() if prompt in self._returning}
+        for place in {*range(len(self._prompts))} - {*kept.tolist()}:
+            if (prompt := self._prompts[place]) in self._returning:
+                self._parked[prompt] = (
+                    self._last_states[place, None],
+                    {
+                        layer: _Cache(*(part[place, None, :, : len(prompt)].clone() for part in cache))
+                        for layer, cache in self._prefixes.items()
+                    },
+                )
 
     def select(self, rows: np.ndarray) -> None:
         self._owners, self._lengths = self._owners[rows], self._lengths[rows]
@@ -249,6 +270,11 @@ def _ranks(owners: np.ndarray) -> np.ndarray:
     places = np.empty_like(order)
     places[order] = np.arange(len(order)) - owners[order].searchsorted(owners[order])
     return places
+
+
+def _joined(parts: Sequence[Tensor], tokens: int) -> Tensor:
+    resized = [_resized(part, tokens) for part in parts]
+    return torch.cat(resized) if len(resized) > 1 else resized[0].contiguous()
 
 
 def _resized(part: Tensor, tokens: int) -> Tensor:

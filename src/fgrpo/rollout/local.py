@@ -1,7 +1,8 @@
 """The sampler that decodes with a model in this process, and its scheduler."""
 
 import logging
-from collections import defaultdict, deque
+import math
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from fgrpo.rollout.sampler import Request, Response, decode_rollout, decode_text
 
 log = logging.getLogger(__name__)
 _BLOCK = 128  # tokens
+_WAITING_TOKENS = 64  # for each slot, of the prompts that keep their cache while they wait for more rollouts
 
 
 class SequenceId(NamedTuple):
@@ -35,6 +37,49 @@ class FinishedSequence(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     entropy: float
+
+
+class Queue:
+    """The sequences that have not started. `requests` may grow, with more rollouts of earlier prompts."""
+
+    def __init__(self, requests: Sequence[Request], limit: int, waiting_tokens: int) -> None:
+        self._requests, self._limit, self._waiting_tokens = requests, limit, waiting_tokens
+        self._first, self._again = deque[int](), deque[int]()
+        self._sequences: deque[SequenceId] = deque()
+        self._counted: dict[int, tuple[int, ...]] = {}
+        self._seen = 0
+        self.returning = Counter[tuple[int, ...]]()  # unanswered requests, of prompts that may get several
+
+    def take(self, count: int) -> list[SequenceId]:
+        self._read_new()
+        while len(self._sequences) < count and (self._first or self._again):
+            # New prompts go first while memory allows, so that no hard one is left to finish alone.
+            held = sum(len(self._counted[number]) for number in self._again) if self._first else math.inf
+            request = self._requests[
+                number := (self._again if held > self._waiting_tokens else self._first).popleft()
+            ]
+            self._sequences.extend(
+                SequenceId(number, position, (*request.seed, index), request.max_new_tokens or self._limit)
+                for position, index in enumerate(request.indices)
+            )
+        return [self._sequences.popleft() for _ in range(min(count, len(self._sequences)))]
+
+    def answered(self, number: int) -> None:
+        """Call it once the caller has had the response, and so the chance to request more."""
+        self._read_new()
+        if prompt := self._counted.pop(number, None):
+            self.returning[prompt] -= 1
+            if not self.returning[prompt]:
+                del self.returning[prompt]
+
+    def _read_new(self) -> None:
+        for number, request in enumerate(self._requests[self._seen :], self._seen):
+            prompt = tuple(request.prompt.tokens) if request.may_follow or self.returning else ()
+            (self._again if prompt in self.returning else self._first).append(number)
+            if request.may_follow or prompt in self.returning:
+                self._counted[number] = prompt
+                self.returning[prompt] += 1
+        self._seen = len(self._requests)
 
 
 class Scheduler:
@@ -148,26 +193,12 @@ class LocalSampler:
             yield from self._generate(requests)
 
     def _generate(self, requests: Sequence[Request]) -> Iterator[Response]:
-        waiting: deque[SequenceId] = deque()
-        queued = 0  # requests
-
-        def take(count: int) -> list[SequenceId]:
-            nonlocal queued
-            while len(waiting) < count and queued < len(requests):
-                request = requests[queued]
-                limit = request.max_new_tokens or self.max_new_tokens
-                waiting.extend(
-                    SequenceId(queued, position, (*request.seed, index), limit)
-                    for position, index in enumerate(request.indices)
-                )
-                queued += 1
-            return [waiting.popleft() for _ in range(min(count, len(waiting)))]
-
         size = min(self.batch_size, sum(len(request.indices) + request.may_follow for request in requests))
         if size == 0:
             return
         scheduler, forwards = Scheduler(size, self.max_new_tokens), decoding_forwards(self.policy, size)
-        decoder = new_decoder(self.policy, size, self.max_new_tokens)
+        queue = Queue(requests, self.max_new_tokens, size * _WAITING_TOKENS)
+        decoder = new_decoder(self.policy, size, self.max_new_tokens, queue.returning)
         groups: dict[int, dict[int, Rollout]] = defaultdict(dict)
 
         def decode_until_a_group_ends() -> list[int]:
@@ -175,7 +206,7 @@ class LocalSampler:
             while not complete:
                 # A short row costs as much attention as the longest, so new rows are added in bulk.
                 refill = scheduler.free_slots >= (size / 2 if decoder.refills else size)
-                if refill and (new := take(scheduler.free_slots)):
+                if refill and (new := queue.take(scheduler.free_slots)):
                     decoder.add([requests[number].prompt.tokens for number in scheduler.add(new)])
                 if scheduler.free_slots == size:
                     break
@@ -195,6 +226,7 @@ class LocalSampler:
             for number in complete:
                 rollouts = [rollout for _, rollout in sorted(groups.pop(number).items())]
                 yield Response(number, requests[number].indices, rollouts)
+                queue.answered(number)
 
     def _step(self, scheduler: Scheduler, decoder: Decoder) -> list[FinishedSequence]:
         """Sample one token for each running sequence, and return the sequences that ended."""
