@@ -15,7 +15,7 @@ from fgrpo.model.settings import PromptSettings
 from fgrpo.rollout.settings import SeedPurpose
 from fgrpo.tasks.registry import create_verifier
 from fgrpo.tasks.sources import load_problems
-from fgrpo.training.data import ShuffledEpochs
+from fgrpo.training.curriculum import ShuffledEpochs
 from fgrpo.verifiers.settings import VerifierSettings
 from fgrpo.verifiers.verifier import Verifier
 from speed.engine import Clock

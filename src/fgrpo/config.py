@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from fgrpo.errors import InputError, suggestion
 from fgrpo.redaction import redacted
+from fgrpo.synonyms import our_name
 
 Section = TypeVar("Section", bound="Settings")
 
@@ -40,6 +41,7 @@ class Holds(Enum):
     FUNCTION = auto()
     FILE = auto()
     SECRET = auto()
+    SETTINGS = auto()  # a mapping from names to values of other settings
 
 
 class PythonObject(str):
@@ -123,6 +125,9 @@ class Settings(BaseModel):
         def name(value: Any) -> Any:
             return list(map(name, value)) if isinstance(value, list) else value and PurePath(value).name
 
+        if key in cls.tagged(Holds.SETTINGS) and first.keys() == second.keys():
+            pairs = [(first[source], second[source]) for source in first]
+            return all(a.keys() == b.keys() and all(cls.same(k, a[k], b[k]) for k in a) for a, b in pairs)
         return first == second or (key in cls.tagged(Holds.FUNCTION) and name(first) == name(second))
 
     @classmethod
@@ -132,7 +137,7 @@ class Settings(BaseModel):
             return message
         key = str(fault["loc"][0])
         if fault["type"] == "extra_forbidden":
-            return f"Unknown setting {key!r}.{suggestion(_OTHER_TOOLS.get(key, key), cls.model_fields)}"
+            return f"Unknown setting {key!r}.{suggestion(our_name(key) or key, cls.model_fields)}"
         if fault["type"] == "missing":
             return f"{key} is required: pass --{key.replace('_', '-')}."
         if key in cls.tagged(Holds.SECRET):
@@ -143,26 +148,15 @@ class Settings(BaseModel):
 def _with_objects(valid: Any, given: Any) -> Any:
     if isinstance(valid, list) and isinstance(given, list) and len(valid) == len(given):
         return list(map(_with_objects, valid, given))
+    if isinstance(valid, dict) and isinstance(given, Mapping):
+        return {key: _with_objects(value, given.get(key)) for key, value in valid.items()}
+    if isinstance(valid, list) and len(valid) == 1:
+        return [_with_objects(valid[0], given)]
+    given = given[0] if isinstance(given, list) and len(given) == 1 else given
     given = given.get("function") if isinstance(given, dict) else given  # a reward beside its weight
     return PythonObject(valid, given.value) if isinstance(given, PythonObject) else valid
 
 
-# Names from TRL, whose nearest spelling here would be the wrong setting.
-_OTHER_TOOLS = {
-    "beta": "kl_coef",
-    "focal_gamma": "gamma",
-    "gradient_checkpointing": "activation_checkpointing",
-    "learning_rate": "lr",
-    "max_completion_length": "max_new_tokens",
-    "num_generations": "group_size",
-    "optim": "optimizer",
-    "output_dir": "out",
-    "max_tool_calling_iterations": "max_turns",
-    "reward_funcs": "rewards",
-    "reward_weights": "rewards",
-    "train_dataset": "data",
-    "eval_dataset": "eval_data",
-    "report_to": "log_to",
-    "use_vllm": "engine",
-    "vllm_server_base_url": "endpoint",
-}
+def as_list(value: Any) -> list[Any]:
+    """Return the values of a setting that takes none, one or several."""
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []

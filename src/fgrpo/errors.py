@@ -23,6 +23,14 @@ class Diverged(FgrpoError):
     """Numbers are no longer finite, so the weights may not be worth saving."""
 
 
+class Collapsed(Diverged):
+    """Training has made the model far worse than it was after `last_good_step`."""
+
+    def __init__(self, message: str, last_good_step: int = 0) -> None:
+        super().__init__(message)
+        self.last_good_step = last_good_step
+
+
 @contextmanager
 def explain_out_of_memory(doing: str, advice: str) -> Iterator[None]:
     try:

@@ -165,4 +165,4 @@ def test_the_first_releases_defaults_are_written_out(stored):
 def test_a_run_that_was_scored_on_its_training_data_goes_on_and_says_so(stored):
     settings = resolve_settings(None, {"out": "run"}, resume=True)
     same = settings.model_copy(update={"eval_data": settings.data, "holdout": 0})
-    assert {(p.fault, p.trained_on) for p in load_data(same, begun=True).held_out.problems} == {(None, True)}
+    assert {(p.fault, p.trained_on) for p in load_data(same, begun=True).held_out_problems} == {(None, True)}

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fgrpo
 from fgrpo.storage.files import read_rows
 from fgrpo.training import setup
-from fgrpo.training.data import ShuffledEpochs
+from fgrpo.training.curriculum import Mixture
 
 
 def starts_low(completion):
@@ -283,27 +283,29 @@ def test_tensorboard(train, other_sums):
 
 
 def test_a_curriculum_observes_the_groups_and_its_state_survives_a_resume(train, monkeypatch):
-    class SkipsAhead(ShuffledEpochs):
+    class SkipsAhead(Mixture):
         """Its draws depend on earlier results, through state that only a checkpoint can restore."""
 
         successes = 0
 
         def draw(self, count):
-            return [self._problems[(int(p.id) + self.successes) % 6] for p in super().draw(count)]
+            return [
+                self._sources["sums"].problems[(int(p.id) + self.successes) % 6] for p in super().draw(count)
+            ]
 
         def observe(self, groups):
             self.successes += sum(group.successes for group in groups)
             versions.append({rollout.policy_version for group in groups for rollout in group.rollouts})
 
         def state_dict(self):
-            return {**super().state_dict(), "successes": self.successes}
+            return {**super().state_dict(), "solved": self.successes}
 
         def load_state_dict(self, state):
             super().load_state_dict(state)
-            self.successes = state["successes"]
+            self.successes = state["solved"]
 
     shuffled, versions = train("shuffled", steps=4), []
-    monkeypatch.setattr(setup, "ShuffledEpochs", SkipsAhead)
+    monkeypatch.setattr(setup, "Mixture", SkipsAhead)
     whole = train("whole", steps=4)
     train(steps=2)
     assert untimed(train(steps=4, resume=True).metrics) == untimed(whole.metrics) != untimed(shuffled.metrics)

@@ -44,6 +44,10 @@ def _flag(name: str, field: FieldInfo, group: Group, text: str | None) -> inspec
     default = None if field.is_required() or field.default_factory else field.default
     if kind == float | str:  # a number or a schedule, which the settings tell apart
         kind, default = str, str(default)
+    if kind in (str | list[str], str | list[str] | None):
+        kind = list[str]
+    if get_origin(kind) is dict:  # as in --sources.NAME.KEY VALUE
+        kind = dict[str, dict[str, str]]
     if get_origin(kind) is list and get_origin(item := get_args(kind)[0]) is Annotated:
         kind = GenericAlias(list, get_args(item)[0])  # the settings check the bounds
     flag = Parameter(

@@ -4,6 +4,8 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
+from inspect import signature
+from itertools import pairwise
 
 from cyclopts import App, CycloptsError
 
@@ -16,6 +18,7 @@ from fgrpo.cli.train import export, sweep, train
 from fgrpo.errors import FgrpoError, InputError, explain_out_of_memory
 from fgrpo.runtime.machine import set_torch_defaults
 from fgrpo.runtime.signals import Terminated, handle_sigterm
+from fgrpo.synonyms import our_name
 
 app = App(
     name="fgrpo",
@@ -39,6 +42,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": inspect,
     "export": export,
 }
+_IN_EVALUATION = {"group_size": "samples", "eval_samples": "samples", "eval_data": "data"}
 for order, (name, command) in enumerate(COMMANDS.items()):
     app.command(command, name=name, sort_key=order)
 
@@ -57,7 +61,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # as in `fgrpo inspect --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (CycloptsError, InputError, OSError) as error:
+    except CycloptsError as error:
+        print_error(_name_our_flags(sys.argv[1:] if arguments is None else arguments) or str(error))
+        sys.exit(2)
+    except (InputError, OSError) as error:
         print_error(str(error))
         sys.exit(2)
     except FgrpoError as error:
@@ -71,3 +78,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise
         print_error("A path starts with ~NAME, and there is no such user. Did you mean ~/NAME?")
         sys.exit(2)
+
+
+def _name_our_flags(arguments: Sequence[str]) -> str:
+    """Return a line for each flag of TRL or override of verl that this command spells otherwise."""
+    command = COMMANDS.get(arguments[0]) if arguments else None
+    flags = signature(command).parameters if command else {}
+    lines = []
+    for before, given in pairwise(arguments):
+        name = given.partition("=")[0]
+        is_option = name.startswith("--") or ("." in name and name != given and before != "--vllm-args")
+        if is_option and name.lstrip("-").replace("-", "_") not in flags and (ours := our_name(name)):
+            ours = ours if ours in flags else _IN_EVALUATION.get(ours, ours)
+            lines += [f"Unknown option {name}. Use --{ours.replace('_', '-')}."] * (ours in flags)
+    return "\n".join(lines)

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from fgrpo.cli.flags import Switch, with_flags
 from fgrpo.cli.output import one_line, print_budget, print_paths, quiet
+from fgrpo.errors import Collapsed
 from fgrpo.integrations.verl_export.overrides import EXPORTED
-from fgrpo.reporting.publish import PAGE, publish
+from fgrpo.reporting.publish import PAGE, LiveReport, publish
 from fgrpo.runtime.distributed import distributed_from_env
 from fgrpo.study.settings import SweepSettings, read_study
 from fgrpo.training.folder import RunFolder
@@ -37,14 +38,20 @@ def train(
         dry_run: Check the settings, data and verifier, and say how much may be sampled. No weights load.
     """
     with quiet():  # a mistake is reported before the wait for torch, and the rest is said once, later
-        resolve_settings(recipe, settings, resume)
+        resolved = resolve_settings(recipe, settings, resume)
 
     from fgrpo.training import run
 
     if dry_run:
         print_budget(run.train(recipe, resume=resume, dry_run=True, **settings))
         return
-    result = run.train(recipe, resume=resume, **settings)
+    refresh = LiveReport(RunFolder(resolved.out).path, resolved.eval_every)
+    try:
+        result = run.train(recipe, resume=resume, callbacks=refresh, **settings)
+    except Collapsed:
+        if distributed_from_env().is_main and refresh.write():
+            print_paths(Report=refresh.page)
+        raise
     if distributed_from_env().is_main:
         print(publish([result.out], result.out / PAGE))
         best = {"Best": folder} if (folder := RunFolder(result.out).best).exists() else {}

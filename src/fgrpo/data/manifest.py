@@ -19,14 +19,19 @@ def prompt_digests(problem: Problem) -> set[str]:
     return {digest(problem.key), digest(problem.untemplated or problem.key)}
 
 
+def content_digest(problem: Problem) -> str:
+    """Every column is hashed, because a verifier may read any."""
+    return digest((problem.prompt, problem.answer, json.dumps(problem.row, sort_keys=True, default=str)))
+
+
 def entries(part: str, problems: Iterable[Problem]) -> list[dict[str, str]]:
-    """Return a manifest row for each problem. Every column is hashed, because a verifier may read any."""
+    """Return a manifest row for each problem."""
     return [
         {
             "part": part,
-            "id": p.id,
+            "id": f"{p.source}/{p.id}" if p.source else p.id,
             "key": digest(p.key),
-            "content": digest((p.prompt, p.answer, json.dumps(p.row, sort_keys=True, default=str))),
+            "content": content_digest(p),
             **({"untemplated": digest(p.untemplated)} if p.untemplated else {}),
         }
         for p in problems

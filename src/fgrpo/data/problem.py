@@ -33,6 +33,12 @@ class Problem:
     tools: Sequence[Mapping[str, Any]] = ()  # the JSON schemas that its prompt offers
     fault: str | None = None  # why it is left out of training and of every score
     trained_on: bool = False  # it is scored although the model was trained on it
+    source: str = ""  # its source's name, if that is mixed with others or has settings of its own
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # those settings
+
+    def limit(self, default: int) -> int:
+        """Return the most tokens that a completion may have."""
+        return self.overrides.get("max_new_tokens") or default
 
     @property
     def key(self) -> str:
@@ -42,6 +48,8 @@ class Problem:
 
     def attempt(self, completion: str = "", finished: bool = True, **context: Any) -> Attempt:
         """Pair a completion with this problem, for the verifier. `context` has other fields of `Attempt`."""
+        if self.source:
+            context["source"] = self.source
         return Attempt(
             completion,
             self.answer if self.raw_answer is None else self.raw_answer,
@@ -81,6 +89,15 @@ class ProblemSet:
     def first(self, limit: int | None = None) -> Sequence[Problem]:
         """Return the first `limit` problems. The default is all of them, or 1,000 if they are generated."""
         return self.problems[: 1000 if limit is None and self.generated else limit]
+
+    def of_source(self, name: str, overrides: Mapping[str, Any]) -> "ProblemSet":
+        problems = self.problems
+
+        def marked(index: int) -> Problem:
+            return replace(problems[index], source=name, overrides=overrides)
+
+        lazy = Generated(len(problems), marked)
+        return replace(self, problems=lazy if self.generated else lazy[:])
 
     def warn(self, name: str) -> None:
         for note in (*self.doubts, *self.notes):

@@ -43,7 +43,8 @@ def user_columns(problem: Problem) -> dict[str, Any]:
     same = [name for name in own if name in problem.row and problem.row[name] == own[name]]
     shadowed = {name: value for name, value in problem.row.items() if name in _OWN and name not in same}
     fields |= {name: value for name, value in {"same": same, "shadowed": shadowed}.items() if value}
-    fields |= {"trained_on": True} if problem.trained_on else {}  # of one model, so it is not restored
+    # These belong to one model or one command, so they are not restored.
+    fields |= {name: value for name in ("trained_on", "source") if (value := getattr(problem, name))}
     row = {name: value for name, value in problem.row.items() if name not in _OWN}
     return json.loads(json.dumps({**row, READ_AS: fields}, default=str, skipkeys=True))
 

@@ -13,7 +13,8 @@ from fgrpo.verifiers.verifier import refuse_ungradable
 
 def evaluation_item(settings: EvalSettings, problems: Problems, count: int, what: str) -> Item:
     samples = 0 if settings.exact else count * problems.size * settings.samples
-    return Item(f"{what} on {counted(problems.size, 'problem')}", samples, settings.max_new_tokens or 0)
+    limit = max((problem.limit(settings.max_new_tokens or 0) for problem in problems.usable), default=0)
+    return Item(f"{what} on {counted(problems.size, 'problem')}", samples, limit)
 
 
 def describe_savings(settings: EvalSettings, drops_losers: bool) -> str:

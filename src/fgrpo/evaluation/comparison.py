@@ -143,7 +143,7 @@ def _lost_by_chance_stopping_early(paired: Pair) -> float:
 
 def obstacle(base: Evaluation, other: Evaluation, paired: Pair) -> str | None:
     """Return why a difference in scores would say nothing about the models, or None if it would."""
-    first, second = base.config, other.config
+    first, second = base.config_of(paired.base), other.config_of(paired.other)
     for key in EvalSettings.tagged(Affects.LENGTH):
         if first.get(key) and second.get(key) and first[key] != second[key]:
             short = paired.base if first[key] < second[key] else paired.other
@@ -180,27 +180,35 @@ def _grading(config: Mapping[str, Any], tally: Tally) -> dict[str, Any]:
     if "success_threshold" in known and known["success_threshold"] is None:
         known["success_threshold"] = 1.0
     # Where the code is known, the name of its file does not matter.
-    code = {"verifier_code": config["verifier_code"]} if config["verifier_code"] else {}
+    fingerprint = config.get("sources_code", {}).get(tally.read_as.get("source"), config["verifier_code"])
+    code = {"verifier_code": fingerprint} if fingerprint else {}
     return known | {"verifier": verifier.rpartition(":")[2].strip()} | code
 
 
 def mismatches(base: Evaluation, other: Evaluation) -> list[str]:
     """Describe the other ways in which two evaluations differ, which a user may have meant to compare."""
     first, second = base.config, other.config
-    notes = [
-        f"{key} is {second[key]!r} instead of {first[key]!r}"
-        for key in EvalSettings.tagged(Affects.PROMPTS, Affects.SAMPLING, but=MAY_CHANGE)
-        if key in first and key in second and not EvalSettings.same(key, first[key], second[key])
-    ]
+    notes = _other_settings(first, second)
     if ("temperature" in first) != ("temperature" in second):
         notes.append("one was sampled by another tool, with unknown settings")
     elif is_text_only(first) != is_text_only(second):
         notes.append("one was sampled by a server and one locally")
     for name, benchmark in base.benchmarks.items():
         notes += [f"{name}: {note}" for note in _benchmark_mismatches(benchmark, pair(base, other, name))]
+        if name in other.benchmarks:
+            own = _other_settings(base.config_of(benchmark), other.config_of(other.benchmarks[name]))
+            notes += [f"{name}: {note}" for note in own if note not in notes]
         if (a := _rules(first, name)) and (b := _rules(second, name)) and a != b:
             notes.append(f"{name}: the benchmark's own template or tolerance was applied to only one")
     return notes
+
+
+def _other_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key} is {second[key]!r} instead of {first[key]!r}"
+        for key in EvalSettings.tagged(Affects.PROMPTS, Affects.SAMPLING, but=MAY_CHANGE)
+        if key in first and key in second and not EvalSettings.same(key, first[key], second[key])
+    ]
 
 
 def _benchmark_mismatches(benchmark: Benchmark, paired: Pair | None) -> list[str]:

@@ -17,6 +17,7 @@ from fgrpo.evaluation.health import LimitHealth, checked
 from fgrpo.evaluation.problems import Benchmarks, Problems, thinking_prompts
 from fgrpo.evaluation.resume import regrade, stale_verdicts
 from fgrpo.evaluation.settings import EvalSettings
+from fgrpo.evaluation.sources import SourceSettings
 from fgrpo.evaluation.summary import write_summary
 from fgrpo.model.conversation import conversation, untokenized_prompt
 from fgrpo.model.settings import PromptSettings
@@ -145,7 +146,8 @@ class Evaluator:
         return distributed.broadcast(store.Evaluation(Path(), {}, {}))
 
     def _graders(self, settings: EvalSettings) -> tuple[Verifier, Toolbox | None]:
-        key = vars(settings.section(VerifierSettings)), vars(settings.section(ToolSettings)), settings.seed
+        sections = VerifierSettings, ToolSettings, SourceSettings
+        key = [vars(settings.section(section)) for section in sections], settings.seed
         if not self._grading or self._grading[0] != key:
             self._grading, self._faults = None, {}
             self._grader_stack.close()
@@ -322,10 +324,10 @@ class Evaluator:
             settings.sampling_batch_size or _REQUEST_SIZE,
         )
         context = find_context_length(files.config.get_text_config())
-        fitting, too_long, longest = [], [], list[int]()
+        fitting, too_long, longest, total = [], [], list[int](), 0
         for request in requests:
             prompt = render(request.problem)
-            if context and (length := len(prompt.tokens)) + limit > context:
+            if context and (length := len(prompt.tokens)) + request.problem.limit(limit) > context:
                 error = f"a prompt of {length} tokens and max_new_tokens exceed a context of {context}"
                 too_long.append(
                     Group(request.problem, prompt, [], [], request.indices, request.source, error)
@@ -333,18 +335,22 @@ class Evaluator:
             else:
                 fitting.append(request)
                 longest = max(longest, prompt.tokens, key=len)
+                total = max(total, len(prompt.tokens) + request.problem.limit(limit))
         if not fitting:
             yield too_long
             return
         if self._later:
-            self._longest_later, self._later = max(len(render(p).tokens) for p in self._later), ()
+            self._longest_later = max(len(render(p).tokens) + p.limit(limit) for p in self._later)
+            self._later = ()
         lengths = Lengths(
-            limit, with_observation(max(len(longest), self._longest_later) + limit, toolbox, context)
+            max(request.problem.limit(limit) for request in fitting),
+            with_observation(max(total, self._longest_later), toolbox, context),
         )
-        turns = Turns(toolbox, render, files.stop_tokens(), *lengths, size) if toolbox else None
-        collector = RolloutCollector(
-            render, self._sampler(settings, Saved(files, longest), lengths), verifier, turns=turns
-        )
+        turns = None
+        if toolbox:
+            turns = Turns(toolbox, render, files.stop_tokens(), limit, lengths.max_model_len, size)
+        sampler = self._sampler(settings, Saved(files, longest), lengths)
+        collector = RolloutCollector(render, sampler, verifier, turns=turns, max_new_tokens=limit)
         yield too_long
         yield from sampling.stream(collector, sampling.split_requests(fitting, size))
 

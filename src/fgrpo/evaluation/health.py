@@ -57,7 +57,8 @@ class LimitHealth:
         self._limit = limit
         self._first: set[tuple[str, str]] = set()
         self._waiting, self._samples, self._cut_off = Counter[str](), Counter[str](), Counter[str]()
-        for source, grouped in groupby(requests, lambda request: request.source):
+        guessed = [request for request in requests if not request.problem.limit(0)]
+        for source, grouped in groupby(guessed, lambda request: request.source):
             listed = list(grouped)
             for request in listed[:: max(1, len(listed) // count)][:count]:
                 self._first.add((source, request.problem.id))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fgrpo.config import Affects, Holds, Settings
+from fgrpo.config import Affects, Holds, Settings, as_list
 from fgrpo.data.benchmarks import BENCHMARKS, SUITES
 from fgrpo.data.manifest import MANIFEST
 from fgrpo.errors import InputError
@@ -15,7 +15,7 @@ from fgrpo.model.source import blend_record, is_gone, lineage, model_source, own
 from fgrpo.runtime.user_code import PYTHON_FUNCTION_PREFIX, is_function_spec
 from fgrpo.storage.files import scan_rows, write_rows
 from fgrpo.storage.folders import is_of_kind
-from fgrpo.tasks.sources import task_limit, task_source
+from fgrpo.tasks.sources import is_built_in, name_of, task_limit, task_source
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def origin_of(model: str) -> Origin | None:
     found: Origin | None = None
     for folder, config in lineage(model):
         own = config.get("evaluation", config)
-        sources = own["data"] if isinstance(own["data"], list) else [own["data"], own["eval_data"] or ""]
+        sources = [*as_list(own["data"]), *as_list(own.get("eval_data"))]
         later = {key: value for key, value in found.settings.items() if value is not None} if found else {}
         found = Origin(folder, own | later, sources)
         if config["kind"] != "recovery":
@@ -65,18 +65,48 @@ def inherited(
     if "verifier" in given:
         grades_alike = settings.same("verifier", stored["verifier"], vars(settings)["verifier"])
     else:
-        grades_alike = _is_the_runs_task(sources, first)
+        named = [name for name, own in stored.get("sources", {}).items() if "verifier" in own]
+        grades_alike = _is_the_runs_task([s for s in sources if name_of(s) not in named], first)
     keys = settings.tagged(INHERITED, but=None if grades_alike else Affects.GRADING)
     values = _unset(settings, given, stored, keys)
     _check_available({key: values[key] for key in settings.tagged(Holds.FUNCTION) if key in values}, folder)
+    if "sources" not in given and (own := _of_sources(settings, given, sources, first)):
+        values["sources"] = own
     if values:
         log.info("Inherited from %s: %s. --no-inherit turns that off.", folder, _listed(values))
     return values
 
 
+def _of_sources(
+    settings: Settings, given: Collection[str], sources: Sequence[str], run: Origin
+) -> dict[str, dict[str, Any]]:
+    """Return the settings that the run had for sources of these names."""
+    stored = run.settings.get("sources") or {}
+    if "verifier" not in given:
+        refuse_unmatched(sources, stored, run.sources, "Or pass --verifier or --no-inherit.")
+    keys = {*type(settings).model_fields} - {*given, "rewards"}
+    keys -= {*settings.tagged(Affects.GRADING)} if "verifier" in given else set()
+    names = [name for name in map(name_of, sources) if name in stored]
+    found = {name: {key: value for key, value in stored[name].items() if key in keys} for name in names}
+    for own in found.values():
+        _check_available({"verifier": own.get("verifier")}, run.folder)
+    return found
+
+
+def refuse_unmatched(sources: Sequence[str], own: Collection[str], known: Sequence[str], advice: str) -> None:
+    """If some sources have their `own` settings, a file under a new name may be meant as one of them."""
+    names = dict.fromkeys([*own, *map(name_of, known)])
+    for source in sources if own else ():
+        if name_of(source) not in names and not is_built_in(source) and name_of(source) not in BENCHMARKS:
+            raise InputError(
+                f"The run's sources are {', '.join(names)}, and they have settings of their own. Say which "
+                f"of them {source} belongs to, as in {next(iter(names))}={source}. {advice}"
+            )
+
+
 def kept(settings: Settings, given: Collection[str], stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return what an evaluation that is being continued began with, for the keys not `given`."""
-    if values := _unset(settings, given, stored, settings.tagged(INHERITED)):
+    if values := _unset(settings, given, stored, [*settings.tagged(INHERITED), "sources"]):
         log.info("Kept from the stored evaluation: %s.", _listed(values))
     return values
 

@@ -15,7 +15,7 @@ from fgrpo.evaluation.settings import EvalSettings
 from fgrpo.model.settings import PromptSettings
 from fgrpo.rollout.settings import DEFAULT_NEW_TOKENS, EndpointSettings
 from fgrpo.tasks.registry import task_model
-from fgrpo.tasks.sources import load_benchmarks
+from fgrpo.tasks.sources import load_benchmarks, name_of
 from fgrpo.verifiers.extraction.reply import opens_thinking
 
 Benchmarks = Mapping[str, Sequence[Problem]]
@@ -37,11 +37,13 @@ class Problems(NamedTuple):
 
 
 def load_evaluated(settings: EvalSettings, begun: bool = False) -> Problems:
-    columns, verifier, limit = settings.section(ReadSettings), settings.verifier, settings.limit
+    limit = settings.limit
     benchmarks: dict[str, list[Problem]] = {}
     bounds = []
     for source in settings.data:
-        for name, found in load_benchmarks(source, columns, "test", verifier).items():
+        own = settings.for_source(label := name_of(source))
+        for name, found in load_benchmarks(source, own.section(ReadSettings), "test", own.verifier).items():
+            found = found.of_source(label, settings.sources[label]) if label in settings.sources else found
             if name in benchmarks:
                 raise InputError(f"Two sources are called {name!r}. Rename them, as in --data a=FILE b=FILE.")
             found.check(name, begun)

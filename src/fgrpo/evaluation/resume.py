@@ -17,6 +17,7 @@ from fgrpo.errors import InputError
 from fgrpo.evaluation import store
 from fgrpo.evaluation.health import VerifierHealth
 from fgrpo.evaluation.settings import EvalSettings, is_text_only
+from fgrpo.evaluation.sources import SourceSettings
 from fgrpo.model.source import weights_fingerprint
 from fgrpo.redaction import redacted
 from fgrpo.rollout.rollout import Rollout
@@ -36,14 +37,18 @@ Stale = Callable[[Row], bool]  # whether a stored sample needs a new verdict
 _JUDGED = ("correct", "extracted", "failure", "scores")
 
 
-def grading_record(verifier: str | None) -> dict[str, Any]:
+def grading_record(verifier: str | None, sources: Mapping[str, Row] | None = None) -> dict[str, Any]:
     """Return what a config records, beside the settings, about the code that graded its samples."""
-    return {"grader_version": GRADER_VERSION, "verifier_code": code_fingerprint(verifier)}
+    record = {"grader_version": GRADER_VERSION, "verifier_code": code_fingerprint(verifier)}
+    own = {name: code_fingerprint(s["verifier"]) for name, s in (sources or {}).items() if "verifier" in s}
+    return record | ({"sources_code": own} if own else {})
 
 
 def isolation_record(settings: VerifierSettings, folder: Path) -> dict[str, Any]:
     """Return what isolated the programs of a folder's work, which may be continued on another machine."""
-    if settings.verifier != "code":
+    if "code" not in (
+        settings.every("verifier") if isinstance(settings, SourceSettings) else [settings.verifier]
+    ):
         return {}
     before = read_config(folder).get("code_isolation", []) if (folder / CONFIG).exists() else []
     return {"code_isolation": list(dict.fromkeys([*before, redacted(isolation_name(settings.code_sandbox))]))}
@@ -59,7 +64,8 @@ def stale_verdicts(stored: Row, now: Row, folder: Path) -> Stale | None:
                 f"Cannot continue {folder}: its verifier has changed, and its environments are gone."
             )
         return None
-    if stored[record] != now[record]:
+    records = [record, *["sources_code", "grader_version"] * ("sources_code" in now)]
+    if any(stored.get(name) != now[name] for name in records):
         return lambda row: True
     if has_longer_limits(stored, now):
         return lambda row: "failure" in row
@@ -174,7 +180,11 @@ def open_evaluation(
 ) -> Iterator[tuple[Path, dict[str, Any], Mapping[str, Any] | None]]:
     """Lock the folder. Yield it, the config to store, and the stored one if it holds this evaluation."""
     folder = Path(settings.out).expanduser()
-    raw_gold = not settings.extract_gold and is_user_function(settings.verifier or "")
+
+    def raw_gold(problem: Problem) -> bool:
+        own = settings.for_source(problem.source)
+        return not own.extract_gold and is_user_function(own.verifier or "")
+
     records = {
         "weights": Record(
             None if settings.text_only else weights_fingerprint(settings.model),
@@ -185,7 +195,10 @@ def open_evaluation(
             "the code of its tools or environment has changed since.",
         ),
         "benchmarks": Record(
-            {name: describe_problems(problems, raw_gold) for name, problems in benchmarks.items()},
+            {
+                name: describe_problems(problems, raw_gold(problems[0]))
+                for name, problems in benchmarks.items()
+            },
             partial(_other_problems, folder, benchmarks),
         ),
     }
@@ -202,7 +215,8 @@ def open_evaluation(
         config["samples"] = max(settings.samples, stored["samples"] if stored else 0)
         if settings.exact:
             config["max_successes"] = None
-        yield folder, config | grading_record(settings.verifier) | isolation_record(settings, folder), stored
+        config |= grading_record(settings.verifier, settings.sources)
+        yield folder, config | isolation_record(settings, folder), stored
 
 
 def _other_problems(folder: Path, benchmarks: Mapping[str, Sequence[Problem]]) -> str:

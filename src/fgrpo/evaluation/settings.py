@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from fgrpo.config import Affects, Holds, Settings
 from fgrpo.data.settings import ColumnSettings
+from fgrpo.evaluation.sources import SourceSettings
 from fgrpo.model.settings import PromptSettings, RuntimeSettings
 from fgrpo.rollout.settings import (
     DecodingSettings,
@@ -92,11 +93,12 @@ EVAL_SECTIONS = (
         PromptSettings,
         ToolSettings,
     ),
-    *(EngineSettings, EndpointSettings, RuntimeSettings, ColumnSettings, VerifierSettings),
+    *(EngineSettings, EndpointSettings, RuntimeSettings, ColumnSettings, VerifierSettings, SourceSettings),
 )
 
 
 class EvalSettings(
+    SourceSettings,
     VerifierSettings,
     ColumnSettings,
     RuntimeSettings,

@@ -172,6 +172,11 @@ class Evaluation:
     config: Mapping[str, Any]
     benchmarks: dict[str, Benchmark]
 
+    def config_of(self, benchmark: Benchmark) -> Mapping[str, Any]:
+        """Return the config, with the settings of the benchmark's own source in place."""
+        source = next((tally.read_as.get("source") for tally in benchmark.tallies.values()), None)
+        return {**self.config, **self.config.get("sources", {}).get(source, {})}
+
     @property
     def scopes(self) -> dict[str, list[str]]:
         """The benchmarks of each report section: first any suite that has several, then each one alone."""
@@ -209,7 +214,7 @@ class SampleCounter:
         while key in benchmark.tallies:  # the same prompt with another answer
             key += "+"
         read_as = row.get(READ_AS, {})
-        own = {name: read_as[name] for name in ("verifier", "tolerance") if name in read_as}
+        own = {name: read_as[name] for name in ("verifier", "tolerance", "source") if name in read_as}
         tally = Tally(row["problem_id"], offset, row.get("success"), read_as=own)
         benchmark.tallies[key] = self._by_id[row["benchmark"], tally.id] = tally
         benchmark.totals.update(

@@ -18,6 +18,7 @@ class Prompt:
 
 def conversation(problem: Problem, settings: PromptSettings) -> Messages:
     prompt = problem.prompt
+    settings = settings.model_copy(update=problem.overrides) if problem.overrides else settings
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*map(dict, prompt)]
     # An IFEval prompt is itself the instruction that is graded, so nothing may be added to it.
     complete = problem.templated or problem.verifier == "ifeval"

@@ -14,12 +14,12 @@ from fgrpo.model.policy import Policy, end_of_turn
 from fgrpo.model.quantization import write_record
 
 
-def save_policy(policy: Policy, folder: Path) -> None:
-    """Save the model, or under LoRA the adapter alone, with the tokenizer."""
+def save_policy(policy: Policy, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """Save the model, or under LoRA the adapter alone, with the tokenizer. A `dtype` rounds the model."""
     if policy.adapter:
         _save_adapter(policy, folder)
     else:
-        _save_whole(policy.model, policy, folder)
+        _save_whole(policy.model, policy, folder, None if policy.multimodal_base else dtype)
     policy.tokenizer.save_pretrained(folder)
 
 
@@ -61,8 +61,11 @@ def save_for_serving(policy: Policy, folder: Path, dtype: torch.dtype) -> None:
     """Save only what a running server needs: the adapter, or the weights in the server's precision."""
     if policy.adapter:
         _save_adapter(policy, folder)
-        return
-    model = policy.model
+    else:
+        _save_pretrained(policy.model, folder, state_dict=_rounded_state(policy.model, dtype))
+
+
+def _rounded_state(model: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     keep = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     copies: dict[int, torch.Tensor] = {}  # by address, so that tied weights stay tied
@@ -72,7 +75,7 @@ def save_for_serving(policy: Policy, folder: Path, dtype: torch.dtype) -> None:
             if weight.data_ptr() not in copies:
                 copies[weight.data_ptr()] = weight.to(dtype).cpu()
             state[name] = copies[weight.data_ptr()]
-    _save_pretrained(model, folder, state_dict=state)
+    return state
 
 
 def _save_adapter(policy: Policy, folder: Path) -> None:
@@ -82,10 +85,16 @@ def _save_adapter(policy: Policy, folder: Path) -> None:
         multimodal.add_adapter_aliases(folder, policy.multimodal_base)
 
 
-def _save_whole(model: Any, policy: Policy, folder: Path) -> None:
+def _save_whole(model: Any, policy: Policy, folder: Path, dtype: torch.dtype | None = None) -> None:
     multimodal_base = policy.multimodal_base
     if end_of_turn(policy.tokenizer):  # other programs must stop where training did
         model.generation_config.eos_token_id = policy.stop_tokens
+    if dtype and dtype != model.dtype:
+        _save_pretrained(model, folder, state_dict=_rounded_state(model, dtype))
+        config = copy.deepcopy(model.config)  # transformers has recorded the precision in memory
+        config.dtype = dtype
+        config.save_pretrained(folder)
+        return
     if not multimodal_base:
         _save_pretrained(model, folder)
         return

@@ -70,7 +70,7 @@ def success_rates(rewards: Tensor, correct: Tensor) -> Tensor:
     return (correct & scored).sum(1).to(rewards.dtype) / scored.sum(1).clamp(min=1)
 
 
-def overlong_penalties(lengths: Tensor, limit: int, buffer: int) -> Tensor:
+def overlong_penalties(lengths: Tensor, limit: Tensor | int, buffer: int) -> Tensor:
     """DAPO's soft length penalty: 0 up to `limit - buffer` tokens, rising to 1 at the limit."""
     return ((lengths - (limit - buffer)) / buffer).clamp(0, 1)
 

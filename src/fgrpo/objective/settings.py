@@ -239,6 +239,8 @@ def overridden(inherited: Mapping[str, Any], changes: Mapping[str, Any]) -> dict
         dropped = ["gamma"] * (name != before and str(inherited.get("gamma")) in ("0", "0.0"))
     elif name in PRESETS and name != before:
         dropped = ["gamma"] * (before in (*FOCAL, "recommended"))
+    if "steps" in changes:  # `epochs` would set it again
+        dropped.append("epochs")
     return {**{key: value for key, value in inherited.items() if key not in dropped}, **changes}
 
 

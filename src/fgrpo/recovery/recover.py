@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from fgrpo.config import as_list
 from fgrpo.data.manifest import digest, entries
 from fgrpo.data.problem import distinct
-from fgrpo.data.sources import source_name
 from fgrpo.errors import InputError
 from fgrpo.evaluation.budget import check_evaluation, describe_savings, evaluation_item
 from fgrpo.evaluation.evaluate import Evaluator
@@ -114,7 +115,9 @@ def recover(trained: str | PathLike[str], *, dry_run: bool = False, **settings: 
         "problems": [
             {n: describe_problems(p, False) for n, p in s.benchmarks.items()} for s in (validation, reported)
         ],
-        "verifier's code": code_fingerprint(resolved.verifier, *resolved.tools, resolved.environment_factory),
+        "verifier's code": code_fingerprint(
+            *resolved.every("verifier"), *resolved.tools, resolved.environment_factory
+        ),
         "k": options.k,
     }
     advice = {"problems": stored and stored.get("if_problems_differ")}
@@ -208,8 +211,10 @@ def _evaluation(
         trained = TrainSettings.from_values(stored_settings(run))
         values.setdefault("temperature", trained.temperature)
         if own_problems:
-            values["data"] = [trained.eval_data or trained.data]
-            if any(source.startswith(PYTHON_OBJECT_PREFIX) for source in (trained.data, *values["data"])):
+            values["data"] = as_list(trained.eval_data or trained.data)
+            if any(
+                source.startswith(PYTHON_OBJECT_PREFIX) for source in as_list(trained.data) + values["data"]
+            ):
                 raise InputError(f"{run.path} had its problems in memory. Pass held-out ones as data.")
             read = _exported_held_out if is_of_kind(run.path, verl.KIND) else held_out_problems
             problems = read(run, trained)
@@ -226,6 +231,11 @@ def _evaluation(
     found, length = problems or without_trained(
         load_evaluated(settings, bool(stored)), [settings.model], strict=True
     )
+    if problems:  # they were read with the run's settings, which the user may have replaced
+        found = {
+            name: [replace(p, overrides=settings.sources.get(p.source, {})) for p in listed]
+            for name, listed in found.items()
+        }
     return settings, Problems({name: listed[: settings.limit] for name, listed in found.items()}, length)
 
 
@@ -234,12 +244,13 @@ def _exported_held_out(run: RunFolder, settings: TrainSettings) -> Problems:
     exported = {row["content"] for row in read_rows(run.manifest) if row["part"] == "held-out"}
     if not exported or not (data := load_data(settings, begun=True)).held_out:
         raise InputError(f"{run.path} has no held-out problems. Name some with --data.")
-    loaded = data.held_out.problems
+    ((name, held_out),) = data.held_out.items()
+    loaded = held_out.problems
     contents = [row["content"] for row in entries("held-out", loaded)]
     if not exported <= set(contents):
         raise InputError(f"The held-out problems of {run.path} have changed since it was exported.")
     problems = [problem for problem, content in zip(loaded, contents, strict=True) if content in exported]
-    return Problems({source_name(data.held_out.source): distinct(problems)}, data.train.longest_completion)
+    return Problems({name: distinct(problems)}, data.longest_completion)
 
 
 def _split(problems: Problems, validation: int | None) -> tuple[Problems, Problems]:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from fgrpo.config import Affects, Holds, Settings
 from fgrpo.data.settings import ColumnSettings
+from fgrpo.evaluation.sources import SourceSettings
 from fgrpo.model.settings import PromptSettings, RuntimeSettings
 from fgrpo.rollout.settings import EngineSettings, SamplingSettings, ServerSettings, ToolSettings
 from fgrpo.verifiers.settings import VerifierSettings
@@ -57,5 +58,5 @@ class RecoveryFlags(Settings):
 
 RECOVERY_SECTIONS = (
     *(RecoverySettings, RecoveryFlags, SamplingSettings, PromptSettings, ToolSettings),
-    *(EngineSettings, ServerSettings, RuntimeSettings, ColumnSettings, VerifierSettings),
+    *(EngineSettings, ServerSettings, RuntimeSettings, ColumnSettings, VerifierSettings, SourceSettings),
 )

@@ -28,12 +28,13 @@ from fgrpo.storage.files import row_at
 from fgrpo.tasks.registry import TASKS
 
 _EXAMPLES = 25  # problems with completions, in each list of lost or gained ones
+_COMPLETIONS = 3  # of a problem from a training step
 _LONGEST = 20_000  # characters of one prompt or completion
 _SETTINGS = (
     *("model", "load_in_4bit", "engine", "endpoint", "generations"),
     *("temperature", "top_p", "top_k", "max_new_tokens", "stop"),
     *("system_prompt", "prompt_template", "chat", "thinking"),
-    *("verifier", "success_threshold", "tolerance", "seed"),
+    *("verifier", "success_threshold", "tolerance", "sources", "seed"),
 )
 _GATE_TONES: dict[str, Any] = {"failed": "warning", "inconclusive": "warning", "passed": "plain"}
 _INTERVALS = Heading("What the intervals cover", anchor="noise")
@@ -42,7 +43,12 @@ _INTERVALS = Heading("What the intervals cover", anchor="noise")
 def outline(contents: Contents) -> list[Block]:
     """A page starts each part with its conclusions. The terminal is read from the end, so they go last."""
     methods, styles = Text(training.methods(contents)), model_styles([*contents.models, *contents.runs])
-    blocks: list[Block] = [Heading("fgrpo report", 1), on_page(methods)]
+    named = len(contents.runs) > 1 or len(contents.models) > 2
+    diagnosis = Text(
+        [f"{label}: " * named + text for label, run in contents.runs.items() for text in run.warnings],
+        "warning",
+    )
+    blocks: list[Block] = [Heading("fgrpo report", 1), on_page(diagnosis, methods)]
     if contents.models:
         units = "Scores are in percent, with 95% intervals."
         if len(contents.models) > 1:
@@ -54,7 +60,9 @@ def outline(contents: Contents) -> list[Block]:
     for label, summary in contents.forgetting.items():
         blocks += training.rare_trajectories(label, summary)
     if trained := {label: run for label, run in contents.runs.items() if run.metrics}:
-        blocks += [*training.runs(trained, styles), in_terminal(methods)]
+        blocks += [*training.runs(trained, styles), in_terminal(methods, diagnosis)]
+    for label, run in contents.runs.items():
+        blocks.append(_completions(f" of {label}" * (len(contents.runs) > 1), run.completions))
     if contents.models:
         blocks += [_INTERVALS, _glossary(contents), *settings(contents.evaluations)]
     return blocks
@@ -156,10 +164,44 @@ def _example(tallies: Sequence[Tally], models: Mapping[str, Evaluation]) -> Exam
             continue
         right = tally.successes > 0
         sample = row_at(evaluation.folder / SAMPLES, tally.examples[right])
-        verdict = ("right" if right else "wrong") + ("" if sample["finished"] else ", cut off")
+        verdict = _verdict(right, sample["finished"])
         example.scores.append(f"{tally.successes}/{tally.samples}")
         example.completions.append(Completion(label, verdict, _shortened(sample["completion"])))
     return example
+
+
+def _completions(subject: str, rows: Sequence[Mapping[str, Any]]) -> Problems:
+    """Show a few completions of one problem from each of the steps, with right ones first."""
+    examples: dict[tuple[str, int], Example] = {}
+    problems: dict[tuple[str, int], str] = {}
+    for row in rows:
+        problems.setdefault((row.get("source", ""), row["step"]), row["problem_id"])
+    for (source, step), problem in problems.items():
+        own = [
+            r for r in rows if (r.get("source", ""), r["step"], r["problem_id"]) == (source, step, problem)
+        ]
+        right, wrong = ([row for row in own if bool(row["correct"]) is kind] for kind in (True, False))
+        shown = list({row["completion"]: row for row in [*right[:1], *wrong[:1], *own]}.values())[
+            :_COMPLETIONS
+        ]
+        prompt = own[0]["prompt"]
+        for task in TASKS.values():
+            prompt = task.format_prompt(prompt)
+        examples[source, step] = Example(
+            f"step {step}, {source} {problem}" if source else f"step {step}, {problem}",
+            _shortened(prompt),
+            own[0]["answer"],
+            [f"{len(right)}/{len(own)}"],
+            [
+                Completion(f"step {step}", _verdict(r["correct"], r["finished"]), _shortened(r["completion"]))
+                for r in shown
+            ],
+        )
+    return Problems(f"Completions{subject} from the start and the end", list(examples.values()), [])
+
+
+def _verdict(right: bool, finished: bool) -> str:
+    return ("right" if right else "wrong") + ("" if finished else ", cut off")
 
 
 def _shortened(text: str) -> str:
@@ -179,7 +221,7 @@ def settings(evaluations: Mapping[str, Evaluation]) -> list[Block]:
         if key == "verifier":
             values = {label: values[label] or _own_verifiers(found) for label, found in evaluations.items()}
         texts = {label: "-" if value is None else str(value) for label, value in values.items()}
-        if any(value not in (None, []) and (key != "load_in_4bit" or value) for value in values.values()):
+        if any(value not in (None, [], {}) and (key != "load_in_4bit" or value) for value in values.values()):
             lines = set(texts.values())
             rows.append([key, lines.pop() if len(lines) == 1 else "\n".join(map(": ".join, texts.items()))])
     return [Heading("Settings"), on_page(Table("settings", ["setting", "value"], rows, prose=True))]

@@ -4,16 +4,19 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from fgrpo.analysis.diagnosis import Collapse, find_exploits, first_collapse
 from fgrpo.errors import InputError, describe_error
 from fgrpo.evaluation import grid
 from fgrpo.evaluation.sections import Compared, compare_models
 from fgrpo.evaluation.store import SUMMARY, read_evaluation
 from fgrpo.storage import verl
-from fgrpo.storage.files import read_rows
+from fgrpo.storage.files import read_rows, scan_rows
 from fgrpo.storage.folders import CONFIG, read_config
 from fgrpo.storage.labels import labels
 from fgrpo.training.folder import RunFolder
@@ -50,6 +53,20 @@ class Run:
     evals: list[dict[str, Any]]
     forgetting: list[dict[str, Any]]
     best: Row | None = None  # what `keep_best` has kept
+    completions: list[dict[str, Any]] = field(default_factory=list)  # of its first and last logged steps
+
+    @cached_property
+    def collapse(self) -> Collapse | None:
+        return first_collapse(self.metrics, self.config) if self._is_ours else None
+
+    @property
+    def warnings(self) -> list[str]:
+        exploits = find_exploits(self.metrics, self.config) if self._is_ours else {}
+        return [*([found.message] if (found := self.collapse) else []), *exploits.values()]
+
+    @property
+    def _is_ours(self) -> bool:
+        return bool(self.metrics) and self.config.get("kind") == "run"
 
 
 @dataclass
@@ -58,7 +75,7 @@ class Contents(Compared):
     forgetting: dict[str, Row] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
-        runs = {label: asdict(run) for label, run in self.runs.items()}
+        runs = {label: asdict(run) | {"warnings": run.warnings} for label, run in self.runs.items()}
         return super().as_json() | {"runs": runs, "forgetting": self.forgetting}
 
 
@@ -123,7 +140,9 @@ def _arms(folder: Path) -> list[Path]:
 def _add_run(contents: Contents, label: str, folder: RunFolder, alone: bool) -> None:
     metrics, evals, forgetting = (read_rows(log) for log in (folder.metrics, folder.evals, folder.forgetting))
     config = read_config(folder.path)
-    contents.runs[label] = Run(config, metrics, evals, forgetting, folder.best_record())
+    contents.runs[label] = Run(
+        config, metrics, evals, forgetting, folder.best_record(), _ends(folder.rollouts)
+    )
     stored = [path for path in (folder.first_evaluation, folder.latest_evaluation) if path.exists()]
     for path in stored if alone else stored[-1:]:
         evaluation = read_evaluation(path)
@@ -131,6 +150,17 @@ def _add_run(contents: Contents, label: str, folder: RunFolder, alone: bool) -> 
         grading = {key: config[key] for key in VerifierSettings.model_fields if key in config}
         evaluation = replace(evaluation, config={**grading, **evaluation.config})
         contents.models[f"step {evaluation.config['step']}" if alone else label] = grid.as_model(evaluation)
+
+
+def _ends(log: Path) -> list[dict[str, Any]]:
+    """Return each source's logged rollouts from the first and the last step that it has any in."""
+    first: dict[str, list[dict[str, Any]]] = {}
+    last: dict[str, list[dict[str, Any]]] = {}
+    for (_, source), rows in groupby(
+        (row for _, row in scan_rows(log)), lambda r: (r["step"], r.get("source", ""))
+    ):
+        (last if source in first else first)[source] = list(rows)
+    return [row for source in first for row in first[source] + last.get(source, [])]
 
 
 def _add_grid(contents: Contents, label: str, folder: Path, alone: bool) -> None:

@@ -1,13 +1,14 @@
 """`fgrpo.report`: write the page for any folders of results."""
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fgrpo.errors import InputError
+from fgrpo.errors import InputError, describe_error
 from fgrpo.evaluation.settings import GateSettings
 from fgrpo.recovery.settings import KIND as RECOVERY
 from fgrpo.storage.folders import is_of_kind
@@ -15,6 +16,7 @@ from fgrpo.storage.folders import is_of_kind
 log = logging.getLogger(__name__)
 
 PAGE = "report.html"
+_SECONDS_BETWEEN_PAGES = 30
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,31 @@ class Report:
 
     def __fspath__(self) -> str:
         return str(self.page)
+
+
+class LiveReport:
+    """A training callback that rewrites a run's page after each evaluation, but at most twice a minute."""
+
+    def __init__(self, run: Path, every: int) -> None:
+        self._run, self._every, self.page = run, every, run / PAGE
+        self._due, self._written = False, time.monotonic()
+
+    def __call__(self, logs: Mapping[str, Any]) -> None:
+        evaluated = any(key.startswith("eval_") for key in logs)
+        # A step's own logs come before its evaluation, so without one the page follows a step later.
+        self._due |= evaluated or bool(self._every and logs["step"] % self._every == 1 % self._every)
+        if self._due and time.monotonic() - self._written >= _SECONDS_BETWEEN_PAGES:
+            self.write()
+
+    def write(self) -> bool:
+        try:
+            publish([self._run], self.page)
+        except Exception as error:  # the training matters more than its page
+            log.warning("The report could not be written. %s", describe_error(error))
+            return False
+        finally:
+            self._due, self._written = False, time.monotonic()
+        return True
 
 
 def report(

@@ -36,6 +36,7 @@ _METRICS = {
     "entropy": "Entropy (nats per token)",
     "length_mean": "Mean length (tokens)",
     "truncated": "Share truncated",
+    "identical": "Share with an identical answer",
     "clip_share": "Share clipped",
     "kl": "KL to the starting model",
 }
@@ -97,7 +98,10 @@ def _cells(run: Run) -> list[Cell]:
     ]
     rates = [row["success_rate"] for row in run.metrics if "success_rate" in row]
     tenth = max(1, len(rates) // 10)
-    ends = [percent(fmean(part)) if part else None for part in (rates[:tenth], rates[-tenth:])]
+    # Neither mean may reach across a collapse.
+    good = sum(row["step"] < run.collapse.step for row in run.metrics) if run.collapse else 0
+    parts = rates[: min(tenth, good or tenth)], rates[good:][-tenth:]
+    ends = [percent(fmean(part)) if part else None for part in parts]
     return [method, *settings, Number(run.metrics[-1]["step"], ""), *ends]
 
 
@@ -109,7 +113,12 @@ def _evaluated(trained: Mapping[str, Run]) -> dict[str, Curves]:
         if len(run.evals) > 1 and (last := run.evals[-1])["pass_at_k"]:
             for k in (next(iter(last["pass_at_k"])), largest_shown_k(last)):
                 points = [(r["step"], 100 * r["pass_at_k"][k]) for r in run.evals if k in r["pass_at_k"]]
-                found.setdefault(f"Held-out pass@{k} (%)", {})[label] = points
+                title = f"Held-out pass@{k}{', mean' * ('sources' in last)} (%)"
+                found.setdefault(title, {})[label] = points
+                for name in last.get("sources", ()):
+                    own = [(row["step"], row["sources"][name]["pass_at_k"]) for row in run.evals]
+                    points = [(step, 100 * passes[k]) for step, passes in own if k in passes]
+                    found.setdefault(f"Held-out pass@{k}, {name} (%)", {})[label] = points
         if run.forgetting:
             points = [(row["step"], row["nll_rise"]) for row in run.forgetting]
             found.setdefault("Rare NLL rise", {})[label] = points
@@ -127,10 +136,12 @@ def _logged(trained: Mapping[str, Run]) -> dict[str, Curves]:
     rewarded = [row for row in rows if "reward" in row]
     if all("success_rate" in row and abs(row["reward"] - row["success_rate"]) < 1e-6 for row in rewarded):
         titles.pop("reward", None)
+    by_source = sorted({key for row in rows for key in row if key.startswith("success_rate/")})
+    titles |= {key: f"Success rate, {key.partition('/')[2]} (%)" for key in by_source if len(by_source) > 1}
     titles |= {key: key for row in rows for key in row if key.startswith(("reward/", "tools/"))}
 
     def points(run: Run, key: str) -> list[tuple[int, float]]:
-        scale = 100 if key == "success_rate" else 1
+        scale = 100 if key.startswith("success_rate") else 1
         return [(row["step"], scale * row[key]) for row in run.metrics if key in row]
 
     return {

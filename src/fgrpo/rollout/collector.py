@@ -1,6 +1,7 @@
 """Turn problems into graded groups of rollouts, for training, held-out evaluation and `fgrpo eval`."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -71,6 +72,7 @@ class RolloutCollector:
     verifier: Verifier | ShapedVerifier
     distributed: Distributed = SINGLE_PROCESS
     turns: Turns | None = None  # with tools or an environment
+    max_new_tokens: int = 0  # for problems with no limit of their own, if it is below the sampler's
 
     def collect(self, requests: Sequence[GroupRequest], step: int = 0) -> list[Group]:
         """Return a whole group for each request. Each rank samples a shard, and all ranks get every group.
@@ -82,8 +84,7 @@ class RolloutCollector:
         if any(request.max_successes for request in requests):
             graded = list(self._stream(own, step, self.distributed))
         else:
-            # Nothing waits for a verdict until sampling has ended, so the verifier's workers run alongside
-            # it.
+            # No verdict is awaited until sampling has ended, so the verifier runs alongside it.
             submitted = list(self._submit(own, step, self.distributed))
             graded = [(place, replace(group, verdicts=verdicts())) for place, group, verdicts in submitted]
         parts: dict[int, list[Group]] = {}
@@ -96,7 +97,11 @@ class RolloutCollector:
         """Tell the sampler what will be collected next, so that it can work while the trainer does."""
         if self.turns and self.turns.toolbox.has_environment:
             return  # the prompts depend on `reset`
-        self.sampler.prefetch([Request(self.render(r.problem), r.indices, r.seed) for r in requests])
+        self.sampler.prefetch(list(map(self._for_sampler, requests)))
+
+    def _for_sampler(self, request: GroupRequest) -> Request:
+        limit = request.problem.limit(self.max_new_tokens) or None
+        return Request(self.render(request.problem), request.indices, request.seed, limit, request.may_follow)
 
     def stream(self, requests: Sequence[GroupRequest], step: int = 0) -> Iterator[tuple[int, Group]]:
         """Yield each graded response with its request's position, as it ends. Other ranks take no part."""
@@ -124,14 +129,26 @@ class RolloutCollector:
                 queue.append(request._replace(indices=indices, may_follow=rule.may_follow if rule else 0))
                 owners.append(position)
 
+        waiting: deque[tuple[int, Group, PendingVerdicts]] = deque()
+
+        def graded(keep: int) -> Iterator[tuple[int, Group]]:
+            while waiting and (not keep or sum(len(item[1].indices) for item in waiting) > keep):
+                position, group, pending = waiting.popleft()
+                verdicts = pending()
+                if rule := rules.get(position):
+                    rule.observe(group.indices, [bool(verdict.correct) for verdict in verdicts])
+                    enqueue(position)
+                yield position, replace(group, verdicts=verdicts, likely_left=rule.likely_left if rule else 0)
+
         for position in range(len(requests)):
             enqueue(position)
-        for place, group, pending in self._submit(queue, step, distributed, episodes):
-            position, verdicts = owners[place], pending()
-            if rule := rules.get(position):
-                rule.observe(group.indices, [bool(verdict.correct) for verdict in verdicts])
-                enqueue(position)
-            yield position, replace(group, verdicts=verdicts, likely_left=rule.likely_left if rule else 0)
+        while any(distributed.all_gather(bool(queue))):
+            for place, group, pending in self._submit(queue, step, distributed, episodes):
+                waiting.append((owners[place], group, pending))
+                # Sampling runs ahead of an asynchronous verifier, or that would get only one group at a time.
+                yield from graded(keep=self.verifier.concurrency)
+            queue, owners = [], []
+            yield from graded(keep=0)
 
     def _submit(
         self,
@@ -158,8 +175,7 @@ class RolloutCollector:
         wanted: list[Request] = []
 
         def render_new() -> None:
-            for r in requests[len(wanted) :]:
-                wanted.append(Request(self.render(r.problem), r.indices, r.seed, may_follow=r.may_follow))
+            wanted.extend(map(self._for_sampler, requests[len(wanted) :]))
 
         render_new()
         for position, indices, rollouts, error in self.sampler.generate(wanted):

@@ -71,7 +71,8 @@ class EndpointSampler:
             # Each HTTP request has its own seed, or a seeded server would answer all of a prompt's alike.
             seed = request_seed(request, indices[0])
             try:
-                results.put((position, indices, self._client.sample(request.prompt, len(indices), seed)))
+                found = self._client.sample(request.prompt, len(indices), seed, request.max_new_tokens)
+                results.put((position, indices, found))
             except Exception as error:  # raised again in the main thread
                 results.put((position, indices, error))
 

@@ -119,10 +119,13 @@ class CompletionClient:
     def close(self) -> None:
         self._client.close()
 
-    def sample(self, prompt: Prompt, wanted: int, seed: int) -> list[Rollout | str]:
+    def sample(
+        self, prompt: Prompt, wanted: int, seed: int, max_tokens: int | None = None
+    ) -> list[Rollout | str]:
         """Return between one and `wanted` samples. A missing one is the text of its reason."""
+        changes = {"max_tokens": max_tokens} if max_tokens else None
         for attempt in itertools.count():
-            reply, count = self._request(prompt, min(wanted, self.max_samples), seed)
+            reply, count = self._request(prompt, min(wanted, self.max_samples), seed, changes)
             choices = [c for c in _choices(reply)[:count] if not _aborted(c)]
             if choices and not response_error(reply):
                 break

@@ -11,10 +11,17 @@ from fgrpo.errors import InputError, describe_error
 from fgrpo.runtime.user_code import PYTHON_OBJECT_PREFIX, stored_name
 
 _NOT_FUNCTIONS = ("data", "eval_data", "model", "tokenizer")  # although they may be callable
+_SPLITS = {"train", "validation", "test"}
 
 
-def name_objects(values: Mapping[str, Any]) -> dict[str, Any]:
+def name_objects(values: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
     """Replace each object with a `PythonObject`. A `tokenizer` joins its model."""
+    for key in ("data", "eval_data") if training else ():
+        # Mixing a DatasetDict would train on its test split.
+        if isinstance(data := values.get(key), Mapping) and (_SPLITS & set(data) or type(data) is not dict):
+            raise InputError(
+                f"{key} must be one table of problems, not a dict of splits. Choose one of them."
+            )
     named = {key: value if key in _NOT_FUNCTIONS else _functions(value) for key, value in values.items()}
     named |= {key: name_data(named[key], key) for key in ("data", "eval_data") if key in named}
     if isinstance(factories := values.get("environment_factory"), Mapping):  # one setting, as in TRL
@@ -49,8 +56,8 @@ def name_data(value: Any, name: str) -> Any:
             name_data(item, name + (f"-{n}" if len(value) > 1 else "")) for n, item in enumerate(value, 1)
         ]
     if isinstance(value, Mapping):  # a DatasetDict, or several benchmarks under their names
-        if name == "eval_data" or not value:
-            raise InputError(f"{name} must be one table of problems, not a dict. Choose a split of it.")
+        if not value:
+            raise InputError(f"{name} is an empty dict.")
         return [
             f"{key}={item}" if isinstance(item, str | PathLike) else name_data(item, key)
             for key, item in value.items()

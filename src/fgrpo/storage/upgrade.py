@@ -48,6 +48,12 @@ def upgrade(stored: Mapping[str, Any], path: Path) -> Config:
     return config
 
 
+def upgrade_checkpoint(state: Mapping[str, Any]) -> Config:
+    """Return a checkpoint's `state.json`. A run once had a single source, and kept no record of successes."""
+    drawn = int(state["problems_drawn"])
+    return {"sources": [[drawn, drawn]], "successes": {}, **state, "problems_drawn": drawn}
+
+
 def _problems_and_grading(config: Config) -> Config:
     if str(config.pop("layout_version", 1)) == "1":
         config["if_problems_differ"] = _ONE_COLUMN

@@ -9,7 +9,7 @@ from fgrpo.runtime.budget import Item, announce, counted
 from fgrpo.storage.folders import check_kind
 from fgrpo.study.settings import KIND, Study
 from fgrpo.training.budget import check_run, evaluation_samples, run_items, starting_tokenizer
-from fgrpo.training.data import load_data
+from fgrpo.training.data import load_data, with_steps
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.settings import TrainSettings
 
@@ -25,7 +25,7 @@ def announce_study(study: Study, extra: Sequence[ProblemSet], dry_run: bool) -> 
         if dry_run:
             with error_location(f"arm {name}"):
                 check_run(arm, data)
-        steps, evaluations = run_items(arm, data, tokenizer)
+        steps, evaluations = run_items(with_steps(arm, data), data, tokenizer)
         training, evaluating = training + seeds * steps.samples, evaluating + seeds * evaluations.samples
     further = len(study.other_temperatures) * held_out.samples
     for problems in extra:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fgrpo.config import MAY_CHANGE, Affects, Holds, Settings
+from fgrpo.config import MAY_CHANGE, Affects, Holds, Settings, as_list
 from fgrpo.errors import InputError, error_location, suggestion
 from fgrpo.objective.settings import FOCAL, PRESETS, overridden
 from fgrpo.storage.folders import is_of_kind, read_config
@@ -122,7 +122,7 @@ class Study:
         return (
             _for_start(self.given)
             | self.start_kept
-            | {"out": str(self.folder / BASE), "steps": 0, "eval_at_start": True}
+            | {"out": str(self.folder / BASE), "steps": 0, "epochs": None, "eval_at_start": True}
         )
 
     def run(self, arm: str, seed: int) -> dict[str, Any]:
@@ -130,7 +130,9 @@ class Study:
             "model": str(self.folder.absolute() / BASE / "model"),
             "out": str(self.run_folder(arm, seed)),
         }
-        return self.given | self.arms[arm] | place | {"seed": seed, "sft_steps": 0, "eval_at_start": False}
+        # An arm that collapses is a result too.
+        fixed = {"seed": seed, "sft_steps": 0, "eval_at_start": False, "stop_on_collapse": False}
+        return self.given | self.arms[arm] | place | fixed
 
 
 def read_study(path: Path | None, overrides: Mapping[str, Any]) -> Study:
@@ -160,7 +162,16 @@ def read_study(path: Path | None, overrides: Mapping[str, Any]) -> Study:
             runs = (folder / "runs" / name).glob("seed-*")
             return implied | as_begun(values | implied | {"model": str(folder / BASE)}, runs, written[name])
 
-        generated = task_source(shared.data)
+        if len(as_list(shared.eval_data or shared.data)) > 1:
+            raise InputError(
+                "a study compares its arms on one source. Name that as eval_data, and others "
+                "as extra_eval_data."
+            )
+        if shared.push_to_hub:
+            raise InputError(
+                "push_to_hub would upload every run of the study. Resume one run with it instead."
+            )
+        generated = task_source(shared.data_source)
         if not (shared.holdout or shared.eval_data or (generated and generated.task.evaluated_by_default)):
             raise InputError(
                 "a study needs held-out problems to compare its arms on. Set holdout or eval_data."

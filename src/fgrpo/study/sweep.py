@@ -125,8 +125,8 @@ def _check_arms_problems(study: Study) -> None:
     def held_out(changes: Mapping[str, Any]) -> list[str]:
         from fgrpo.training.data import load_data
 
-        found = load_data(TrainSettings.from_values({**study.given, **changes}), begun=True).held_out
-        return [problem.key for problem in found.problems] if found else []
+        data = load_data(TrainSettings.from_values({**study.given, **changes}), begun=True)
+        return [problem.key for problem in data.held_out_problems]
 
     shared = held_out({}) if own else []
     for name, changes in own.items():
@@ -170,9 +170,10 @@ def _finished(name: str, values: Mapping[str, Any]) -> bool:
                 "compared with the stored ones. Undo the edit, or choose another out."
             )
     # Resuming a finished run grades its held-out samples again, if our own verifiers have changed.
-    return (
-        run.finished(settings.steps) and read_config(run.last_evaluation)["grader_version"] == GRADER_VERSION
-    )
+    stored = read_config(run.path) if settings.epochs and run.config.exists() else {}
+    steps = stored["steps"] if stored else settings.steps
+    finished = run.finished(steps) and stored.get("epochs") == settings.epochs
+    return finished and read_config(run.last_evaluation)["grader_version"] == GRADER_VERSION
 
 
 def _rare_trajectories(study: Study, start: Benchmark, workers: StudyWorkers) -> str | None:

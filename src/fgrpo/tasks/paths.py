@@ -40,7 +40,15 @@ def resolve_paths(values: Mapping[str, Any], folder: Path, *sections: type[Setti
             return _absolute(str(value), folder)
         return value
 
-    named = name_objects(values)
+    def resolve_source(own: Any) -> Any:
+        if not isinstance(own, Mapping):
+            return own
+        own = {str(key).replace("-", "_"): value for key, value in own.items()}
+        return own | {key: resolve(Holds.FUNCTION, own[key]) for key in ("verifier", "rewards") if key in own}
+
+    named = name_objects(values, training="eval_data" in kinds)
+    if isinstance(sources := named.get("sources"), Mapping):
+        named["sources"] = {name: resolve_source(own) for name, own in sources.items()}
     return {key: resolve(kinds[key], value) if key in kinds else value for key, value in named.items()}
 
 

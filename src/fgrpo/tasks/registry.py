@@ -11,6 +11,7 @@ from fgrpo.verifiers.custom import RewardFunction
 from fgrpo.verifiers.exact_match import EXACT_MATCH, ExactMatchGrader
 from fgrpo.verifiers.ifeval import IFEvalGrader
 from fgrpo.verifiers.math.grader import MathGrader
+from fgrpo.verifiers.routing import RoutingVerifier
 from fgrpo.verifiers.settings import VerifierSettings
 from fgrpo.verifiers.synlogic import SynLogicGrader
 from fgrpo.verifiers.verdict import Grader
@@ -32,6 +33,8 @@ def graders() -> dict[str, type[Grader]]:
 
 
 def create_verifier(settings: VerifierSettings, function: RewardFunction | None = None) -> Verifier:
+    if sources := getattr(settings, "sources", None):  # a run's or an evaluation's
+        return RoutingVerifier(settings, graders(), sources)
     return Verifier(settings, graders(), function)
 
 

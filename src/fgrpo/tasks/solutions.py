@@ -18,5 +18,10 @@ def listed_solutions(problem: Problem, verifier: str | None) -> list[tuple[str, 
 
 def scores_exactly(problems: Iterable[Problem], verifier: str | None, tokenizer: Any) -> bool:
     """Return whether `listed_solutions` has every text that the model can write and the verifier accepts."""
-    names = {verifier or problem.verifier or "" for problem in problems} - {EXACT_MATCH}
+    # One verifier and one token limit are used for all, so a source's own rule that out.
+    names = {
+        (verifier or problem.verifier or "")
+        * problem.overrides.keys().isdisjoint(("verifier", "max_new_tokens"))
+        for problem in problems
+    } - {EXACT_MATCH}
     return all(name in TASKS and TASKS[name].scores_exactly(tokenizer) for name in names)

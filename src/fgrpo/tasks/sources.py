@@ -44,6 +44,12 @@ def task_limit(source: str) -> int | None:
     return found.task.load(found.spec, found.split or "train").longest_completion if found else None
 
 
+def name_of(source: str) -> str:
+    """Return the name by which a mix, its metrics and the setting `sources` know a source."""
+    labelled = _LABEL.match(source) and not Path(source).exists()
+    return source.partition("=")[0] if labelled else source_name(source)
+
+
 def is_built_in(source: str) -> bool:
     """Return whether the source names a benchmark, suite or task. Such a name never means a local path."""
     return source in BENCHMARKS or source in SUITES or task_source(source) is not None
@@ -102,7 +108,7 @@ def load_benchmarks(
         return {name: _benchmark(name, source, lambda _: found) if name in BENCHMARKS else found}
     exists = Path(source).exists()
     name, _, place = source.partition("=") if _LABEL.match(source) and not exists else (source, "", "")
-    if name in SUITES:
+    if name in SUITES and not is_data_file(place):
         return {member: _benchmark(member, found, load) for member, found in _members(name, place).items()}
     if name in BENCHMARKS:
         return {name: _benchmark(name, place or BENCHMARKS[name].hub, load)}

@@ -12,27 +12,26 @@ from fgrpo.model.quantization import import_bitsandbytes
 from fgrpo.model.settings import PromptSettings
 from fgrpo.objective.advantage import choose_rule
 from fgrpo.rollout.engine import check_engine
-from fgrpo.rollout.graders import open_graders, try_graders
+from fgrpo.rollout.graders import open_graders, shaped_verifier, try_graders
 from fgrpo.runtime.budget import Item, counted
 from fgrpo.tasks.registry import task_model
 from fgrpo.tasks.solutions import scores_exactly
-from fgrpo.training.data import Data, completion_limit, drop_long_prompts, longest_rollout, usable
+from fgrpo.training.data import Data, completion_limits, drop_long_prompts, longest_rollout, usable
 from fgrpo.training.folder import RunFolder
 from fgrpo.training.memory import check_memory
 from fgrpo.training.settings import TrainSettings
-from fgrpo.verifiers.shaping import ShapedVerifier
 
 
 def run_items(settings: TrainSettings, data: Data, tokenizer: Any) -> list[Item]:
     """Return the training's rollouts, and then the held-out evaluations' samples."""
-    limit = completion_limit(data.train, settings.max_new_tokens, settings.overlong_buffer)
+    limit = completion_limits(data, settings).longest
     batch = settings.prompts_per_step * settings.group_size * settings.max_rounds
     anchors = (
-        min(settings.dph_problems, len(data.train.problems)) if settings.dph_coef and settings.steps else 0
+        min(settings.dph_problems, len(data.first.problems)) if settings.dph_coef and settings.steps else 0
     )
     evaluations = int(settings.eval_at_start or not settings.steps)
     evaluations += math.ceil(settings.steps / (settings.eval_every or max(1, settings.steps)))
-    each = evaluation_samples(settings, data.held_out.problems, tokenizer) if data.held_out else 0
+    each = evaluation_samples(settings, data.held_out_problems, tokenizer)
     return [
         Item(
             counted(settings.steps, "training step"),
@@ -66,18 +65,19 @@ def check_run(settings: TrainSettings, data: Data) -> None:
         import_bitsandbytes("load_in_4bit" if settings.load_in_4bit else "optimizer adamw_8bit")
     with (
         open_graders(settings, settings.seed) as (verifier, toolbox),
-        ShapedVerifier(verifier, settings.rewards, settings),
+        shaped_verifier(settings, verifier, toolbox) as shaped,
     ):
         data = usable(data, verifier)
-        try_graders(settings.data, data.train.problems_to_check, verifier, toolbox)
+        for problems in data.train.values():
+            try_graders(settings.data_source, problems.problems_to_check, shaped, toolbox)
         schemas = toolbox.schemas if toolbox else ()
     if task_model(settings.model):
         return
     files = read_model_files(settings.model, settings.trust_remote_code, settings.load_in_4bit)
     render = PromptRenderer(files.tokenizer, settings.section(PromptSettings), schemas)
-    limit = completion_limit(data.train, settings.max_new_tokens, settings.overlong_buffer)
+    limits = completion_limits(data, settings)
     for problems in data.sets:
         if settings.max_prompt_tokens:
             problems = drop_long_prompts(problems, render, settings.max_prompt_tokens)
-        longest_rollout(problems, render, limit, find_context_length(files.config.get_text_config()))
-    check_memory(settings, files, limit)
+        longest_rollout(problems, render, limits.default, find_context_length(files.config.get_text_config()))
+    check_memory(settings, files, limits.longest)

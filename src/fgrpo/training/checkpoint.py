@@ -12,15 +12,15 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 
-from fgrpo.errors import Diverged, InputError, describe_error, explain_out_of_memory
+from fgrpo.errors import Collapsed, Diverged, InputError, describe_error, explain_out_of_memory
 from fgrpo.model.loading import restore_weights
 from fgrpo.model.policy import Policy
 from fgrpo.model.saving import save_policy
 from fgrpo.runtime.distributed import Distributed
 from fgrpo.runtime.signals import defer_signals
 from fgrpo.storage.files import atomic_directory, discard, flush
-from fgrpo.storage.upgrade import FORMAT_VERSION, check_format
-from fgrpo.training.data import Curriculum
+from fgrpo.storage.upgrade import FORMAT_VERSION, check_format, upgrade_checkpoint
+from fgrpo.training.curriculum import Curriculum
 from fgrpo.training.folder import RunFolder, last_step
 from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import is_due
@@ -46,7 +46,7 @@ class Checkpoints:
     distributed: Distributed
     keep: int  # how many of the newest checkpoints stay
 
-    def save(self, state: TrainerState) -> None:
+    def save(self, state: TrainerState, prune: bool = True) -> None:
         for remnant in self.root.glob(".step-*"):  # left by a save that was killed
             shutil.rmtree(remnant, ignore_errors=True)
         with atomic_directory(self.root / f"step-{state.step:06d}") as draft:
@@ -56,6 +56,10 @@ class Checkpoints:
             checksums = {path.name: _checksum(path) for path in files}
             stored = {"format_version": FORMAT_VERSION, "step": state.step, **state.curriculum}
             (draft / _STATE).write_text(json.dumps({**stored, "checksums": checksums}))
+        if prune:
+            self.prune()
+
+    def prune(self) -> None:
         for old in self._folders()[self.keep :]:
             discard(old)
 
@@ -86,11 +90,14 @@ class Checkpoints:
         return None
 
     def set_aside_after(self, step: int) -> None:
-        """Rename the checkpoints that `restore` skipped, so that they do not push intact ones out."""
+        """Rename the checkpoints that are damaged or collapsed, so that they do not push good ones out."""
         for folder in self._folders():
             if _step(folder) > step:
                 discard(aside := folder.with_name(f"unused-{folder.name}"))
                 folder.rename(aside)
+
+    def newest(self) -> Path | None:
+        return next(iter(self._folders()), None)
 
     def _folders(self) -> list[Path]:
         """List the checkpoints, newest first."""
@@ -111,7 +118,7 @@ def _verified(folder: Path) -> TrainerState:
         stored = json.loads((folder / _STATE).read_bytes())
         check_format(stored.pop("format_version"), folder)
         step, checksums = int(stored.pop("step")), stored.pop("checksums")
-        state = TrainerState(step, {**stored, "problems_drawn": int(stored["problems_drawn"])})
+        state = TrainerState(step, upgrade_checkpoint(stored))
         if step != _step(folder):
             raise _Damaged(f"{_STATE} belongs to step {step}")
         for name, checksum in checksums.items():
@@ -187,6 +194,8 @@ class Checkpointer:
             self._checkpoints.set_aside_after(self.step)
         try:
             yield
+        except Collapsed as collapse:
+            raise Collapsed(f"{collapse}\n{self._keep_last_good(collapse.last_good_step)}") from None
         except Diverged:
             raise
         except BaseException:
@@ -195,9 +204,26 @@ class Checkpointer:
                 try:
                     if self._save():
                         log.info("Saved after step %d.", self.step)
+                    self.confirm()
                 except Exception as error:  # the original error is the one to raise
                     log.warning("Step %d could not be saved. %s", self.step, error)
             raise
+
+    def _keep_last_good(self, step: int) -> str:
+        if self._is_main:
+            self._checkpoints.set_aside_after(step)
+        good = self._checkpoints.newest()
+        start = (
+            f"The last good checkpoint is {good}. Start a new run with it as --model"
+            if good
+            else ("No checkpoint is older than the collapse. Start a new run")
+        )
+        return f"{start}, or go on regardless with --resume --no-stop-on-collapse."
+
+    def confirm(self) -> None:
+        """Remove old checkpoints, now that the newest one's weights have been seen to work."""
+        if self._is_main:
+            self._checkpoints.prune()
 
     def save_if_due(self, stopping: bool = False) -> bool:
         due = self._save_every and is_due(self.step, self._save_every, self._steps)
@@ -207,6 +233,7 @@ class Checkpointer:
         """Have the main process save the final model."""
         with defer_signals():
             self._saved_step = self.step  # no checkpoint can be made once an adapter has been merged
+            self.confirm()
             if self._is_main:
                 flush(*self._folder.logs)
                 save_model(self.step)
@@ -216,6 +243,6 @@ class Checkpointer:
             return False
         with defer_signals():
             flush(*self._folder.logs)
-            self._checkpoints.save(self._state)
+            self._checkpoints.save(self._state, prune=False)
             self._saved_step = self.step
         return True

@@ -21,7 +21,7 @@ from fgrpo.rollout.collector import Group, GroupRequest, RolloutCollector
 from fgrpo.rollout.settings import SeedPurpose
 from fgrpo.runtime.distributed import Distributed
 from fgrpo.storage.files import read_rows, write_rows
-from fgrpo.training.data import Curriculum, ShuffledEpochs
+from fgrpo.training.curriculum import Curriculum, ShuffledEpochs
 from fgrpo.training.settings import TrainSettings
 from fgrpo.training.sft import backward_nll
 
@@ -58,7 +58,7 @@ class DPH(LossTerm):
         problems = ShuffledEpochs(self.problems, seed).draw(min(settings.dph_problems, len(self.problems)))
         log.info("Sampling the starting model on %d problems, for dph_coef.", len(problems))
         requests = [
-            GroupRequest(problem, range(settings.group_size), (*seed, number), settings.data)
+            GroupRequest(problem, range(settings.group_size), (*seed, number), settings.data_source)
             for number, problem in enumerate(problems)
         ]
         rows = [

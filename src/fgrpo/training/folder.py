@@ -26,6 +26,7 @@ class RunFolder:
         self.rollouts = self.path / "rollouts.jsonl"
         self.forgetting = self.path / "forgetting.jsonl"
         self.logs = (self.metrics, self.evals, self.rollouts, self.forgetting)
+        self.successes = self.path / "successes.jsonl"
         self.anchors = self.path / "anchors.jsonl"
         self.first_evaluation = self.path / "heldout" / "start"
         self.latest_evaluation = self.path / "heldout" / "latest"

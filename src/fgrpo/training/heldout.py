@@ -4,12 +4,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from fgrpo.analysis.passk import powers_of_two_up_to
 from fgrpo.analysis.retention import retention
 from fgrpo.analysis.statistics import paired_bootstrap
-from fgrpo.config import Affects
+from fgrpo.config import Affects, as_list
 from fgrpo.data.problem import Problem
 from fgrpo.data.stored import READ_AS, stored_fault
 from fgrpo.errors import InputError
@@ -41,8 +42,7 @@ _NOTABLE_FALL = 0.01  # exact scores can make a trifling fall significant
 @dataclass
 class HeldOutEvaluator:
     folder: RunFolder
-    name: str  # of the benchmark in the stored evaluation
-    problems: Sequence[Problem]
+    benchmarks: Mapping[str, Sequence[Problem]]
     collector: RolloutCollector
     samples: int
     max_successes: int | None
@@ -54,15 +54,12 @@ class HeldOutEvaluator:
     check_limit: bool = False  # nobody chose max_new_tokens
 
     def __post_init__(self) -> None:
-        self._rows = [
-            store.problem_row(self.name, problem, self.collector.render(problem).messages)
-            for problem in self.problems
-        ]
+        self._named = [(name, problem) for name, listed in self.benchmarks.items() for problem in listed]
+        self._rows = [store.problem_row(n, p, self.collector.render(p).messages) for n, p in self._named]
         self._rows_at_start = read_rows(self.folder.first_evaluation / store.PROBLEMS)  # if resuming
-        self._start: store.Benchmark | None = None
+        self._start: dict[str, store.Benchmark] = {}  # without those that have been warned of
         if self._rows_at_start:
-            self._start = store.read_evaluation(self.folder.first_evaluation).benchmarks.get(self.name)
-        self._warned = False
+            self._start = store.read_evaluation(self.folder.first_evaluation).benchmarks
 
     def evaluate(self, step: int) -> dict[str, Any] | None:
         """Store an evaluation and return its row for evals.jsonl. Other ranks sample and return None."""
@@ -78,19 +75,22 @@ class HeldOutEvaluator:
         with atomic_directory(
             self.folder.latest_evaluation if step else self.folder.first_evaluation
         ) as draft:
-            benchmark = record(draft, config, rows, batches).benchmarks[self.name]
+            found = record(draft, config, rows, batches).benchmarks
         if step == 0:
-            self._rows_at_start, self._start = rows, benchmark
-        elif self._start and not self._warned:
-            self._warned = _warn_of_fall(self._start, benchmark, self.watched_k or 256, step)
-        return _evals_row(benchmark, self.watched_k) | (retention(self._rows_at_start, rows) if step else {})
+            self._rows_at_start, self._start = rows, dict(found)
+        for name in found.keys() & self._start.keys() if step else ():
+            subject = f" on {name}" * (len(found) > 1)
+            if _warn_of_fall(self._start[name], found[name], self.watched_k or 256, step, subject):
+                del self._start[name]
+        retained = retention(self._rows_at_start, rows) if step and len(found) == 1 else {}
+        return _evals_row(found, self.watched_k) | retained
 
     def _sample(self, step: int) -> list[list[Group]]:
         """Every evaluation of a run uses the same random numbers, so any change is due to the model."""
+        named = [(name, problem) for name, problem in self._named if not problem.fault]
         requests = [
-            sample_request(self.source, p, self.samples, self.seed, self.max_successes)
-            for p in self.problems
-            if not p.fault
+            sample_request(p.source or self.source, p, self.samples, self.seed, self.max_successes)
+            for _, p in named
         ]
         limit = None
         if self.check_limit and step == 0:  # a start that is cut off would make brevity look like a gain
@@ -100,13 +100,15 @@ class HeldOutEvaluator:
                 min(self.samples, self.max_successes or self.samples),
             )
         batches = checked([self.collector.collect(requests, step)], step > 0, limit)
-        return [[replace(group, source=self.name) for group in batch] for batch in batches]
+        groups = [group for batch in batches for group in batch]
+        return [[replace(group, source=name) for (name, _), group in zip(named, groups, strict=True)]]
 
 
 def conditions(settings: TrainSettings) -> dict[str, Any]:
     """Return what a held-out evaluation records about how it was made."""
     keys = settings.tagged(Affects.PROMPTS, Affects.LENGTH, Affects.SAMPLING, Affects.GRADING)
-    return settings.model_dump(include=set(keys)) | grading_record(settings.verifier)
+    keys += ["sources"] * bool(settings.sources)
+    return settings.model_dump(include=set(keys)) | grading_record(settings.verifier, settings.sources)
 
 
 def update_stored_scores(folder: RunFolder, settings: TrainSettings, held_out: Sequence[Problem]) -> None:
@@ -132,7 +134,7 @@ def update_stored_scores(folder: RunFolder, settings: TrainSettings, held_out: S
                 row[READ_AS] = row.get(READ_AS, {}) | {"fault": faults[row["key"]]}
             write_rows(path / store.PROBLEMS, rows)
         if (stale := stale_verdicts(stored, now, folder.path)) and (path / store.SAMPLES).exists():
-            problems = [(rows[0]["benchmark"], problem) for problem in held_out]
+            problems = [(problem.source or rows[0]["benchmark"], problem) for problem in held_out]
             opens = thinking_prompts(
                 settings.model, settings.section(PromptSettings), settings.trust_remote_code
             )
@@ -143,7 +145,7 @@ def update_stored_scores(folder: RunFolder, settings: TrainSettings, held_out: S
                     verifier,
                     stale,
                     thinking=opens,
-                    source=settings.data,
+                    source=settings.data_source,
                     before_change=supersede,
                 )
         if stale or stored["grader_version"] != now["grader_version"]:
@@ -154,11 +156,23 @@ def update_stored_scores(folder: RunFolder, settings: TrainSettings, held_out: S
 
 def _stored_row(path: Path, watched_k: int | None) -> dict[str, Any]:
     evaluation = store.read_evaluation(path)
-    (benchmark,) = evaluation.benchmarks.values()
-    return {"step": evaluation.config["step"], **_evals_row(benchmark, watched_k)}
+    return {"step": evaluation.config["step"], **_evals_row(evaluation.benchmarks, watched_k)}
 
 
-def _evals_row(benchmark: store.Benchmark, watched_k: int | None) -> dict[str, Any]:
+def _evals_row(benchmarks: Mapping[str, store.Benchmark], watched_k: int | None) -> dict[str, Any]:
+    """With several sources, the scores are their means, and each has its own under `sources`."""
+    rows = {name: _scores(benchmark, watched_k) for name, benchmark in benchmarks.items()}
+    first, *others = listed = list(rows.values())
+    if not others:
+        return first
+    counts = dict.fromkeys(key for row in listed for key in row if key not in ("samples", "pass_at_k"))
+    ks = [k for k in first["pass_at_k"] if all(k in row["pass_at_k"] for row in others)]
+    means = {k: fmean(row["pass_at_k"][k] for row in listed) for k in ks}
+    totals = {key: sum(row.get(key, 0) for row in listed) for key in counts}
+    return first | totals | {"pass_at_k": means, "sources": rows}
+
+
+def _scores(benchmark: store.Benchmark, watched_k: int | None) -> dict[str, Any]:
     passes = benchmark.curves(benchmark.largest_k).mean(0)
     ks = sorted({*powers_of_two_up_to(benchmark.largest_k), min(watched_k or 1, benchmark.largest_k)})
     return {
@@ -174,7 +188,7 @@ def _evals_row(benchmark: store.Benchmark, watched_k: int | None) -> dict[str, A
     }
 
 
-def _warn_of_fall(start: store.Benchmark, now: store.Benchmark, k: int, step: int) -> bool:
+def _warn_of_fall(start: store.Benchmark, now: store.Benchmark, k: int, step: int, subject: str) -> bool:
     """Warn, and return True, if the 95% interval of the change in pass@k lies below 0."""
     k, keys = min(k, start.largest_k, now.largest_k), [key for key in now.tallies if key in start.tallies]
     if not keys:
@@ -182,9 +196,9 @@ def _warn_of_fall(start: store.Benchmark, now: store.Benchmark, k: int, step: in
     change = paired_bootstrap([(now.curves(k, keys) - start.curves(k, keys))[:, -1:]])
     if fell := bool(change.high[0] < 0 and change.value[0] <= -_NOTABLE_FALL):
         log.warning(
-            "At step %d, held-out pass@%d is %.1f points below its start (95%% interval: %.1f to %.1f). "
+            "At step %d, held-out pass@%d%s is %.1f points below its start (95%% interval: %.1f to %.1f). "
             "A lower lr or a higher gamma slows that, and `fgrpo recover` may get some of it back.",
-            *(step, k, *(-100 * part[0] for part in (change.value, change.high, change.low))),
+            *(step, k, subject, *(-100 * part[0] for part in (change.value, change.high, change.low))),
         )
     return fell
 
@@ -194,28 +208,23 @@ def held_out_problems(run: RunFolder, settings: TrainSettings) -> Problems:
     if not run.last_evaluation.exists() or not (data := load_data(settings, begun=True)).held_out:
         raise InputError(f"{run.path} has no held-out problems. Name some with --data.")
     rows = read_rows(run.last_evaluation / store.PROBLEMS)
-    loaded = {
-        (store.problem_key(problem), problem.answer): problem for problem in reversed(data.held_out.problems)
-    }
-    if any((row["key"], row["answer"]) not in loaded for row in rows):
+    loaded = {(p.source, store.problem_key(p), p.answer): p for p in reversed(data.held_out_problems)}
+    keys = [(row["benchmark"] * settings.mixed, row["key"], row["answer"]) for row in rows]
+    if not loaded.keys() >= set(keys):
         why = read_config(run.path).get("if_problems_differ", "")
         raise InputError(f"The held-out problems of {run.path} have changed since it was trained.{why}")
-    problems = [
-        replace(
-            found := loaded[row["key"], row["answer"]],
-            id=row["problem_id"],
-            fault=stored_fault(row) or found.fault,
-        )
-        for row in rows
-    ]
-    return Problems({rows[0]["benchmark"]: problems}, data.train.longest_completion)
+    benchmarks: dict[str, list[Problem]] = {}
+    for row, key in zip(rows, keys, strict=True):
+        problem = replace(loaded[key], id=row["problem_id"], fault=stored_fault(row) or loaded[key].fault)
+        benchmarks.setdefault(row["benchmark"], []).append(problem)
+    return Problems(benchmarks, data.longest_completion)
 
 
 def evaluate_more(settings: TrainSettings, temperatures: Sequence[float], sources: Sequence[str]) -> None:
     """Evaluate a finished run's model at other temperatures and on other problems, as the run would."""
     run = RunFolder(settings.out)
     shared = {key: value for key, value in vars(settings).items() if key in EvalSettings.model_fields}
-    shared |= {"model": str(run.model), "data": [str(settings.eval_data or settings.data)]}
+    shared |= {"model": str(run.model), "data": list(map(str, as_list(settings.eval_data or settings.data)))}
     job = EvalSettings.from_values(
         shared | {"samples": settings.eval_samples, "max_successes": settings.eval_max_successes}
     )

@@ -64,7 +64,8 @@ class AdvantageEstimator:
             [[sum(compress(r.logprobs, r.loss_mask)) for r in group.rollouts] for group in groups]
         )
         if settings.overlong_buffer:
-            penalties = overlong_penalties(lengths, self.max_new_tokens, settings.overlong_buffer)
+            limits = torch.tensor([[group.problem.limit(self.max_new_tokens)] for group in groups])
+            penalties = overlong_penalties(lengths, limits, settings.overlong_buffer)
             rewards -= settings.overlong_penalty * penalties
         failed = torch.tensor([[v.failure is not None for v in group.verdicts] for group in groups])
         plain, weights = compute_advantages(
@@ -113,6 +114,7 @@ class Learner:
     distributed: Distributed = SINGLE_PROCESS
     terms: Sequence[LossTerm] = ()
     correction: SamplerCorrection | None = None
+    steps: int = 1  # of the whole run, for the learning rate's schedule
 
     def __post_init__(self) -> None:
         self.optimizer, weights = (
@@ -132,7 +134,7 @@ class Learner:
         mini_batches = [self._plan([batch[index] for index in cut]) for cut in cuts if len(cut)]
         self._add_old_and_reference_logprobs(mini_batches)
 
-        lr = self.optimization.peak_lr * min(1, step / max(1, self.optimization.lr_warmup_steps))
+        lr = self.optimizer.rate(step, self.steps)
         sums: Counter[str] = Counter()
         norms: list[float] = []
         mismatch: dict[str, float] = {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fgrpo.rollout.collector import Group, GroupRequest, RolloutCollector
 from fgrpo.rollout.settings import SeedPurpose
 from fgrpo.training.checkpoint import Checkpointer
-from fgrpo.training.data import Curriculum
+from fgrpo.training.curriculum import Curriculum
 from fgrpo.training.learner import AdvantageEstimator, Learner, ScoredGroup
 from fgrpo.training.monitor import Monitor
 from fgrpo.training.settings import RunSettings
@@ -24,6 +24,7 @@ class Trainer:
     learner: Learner
     monitor: Monitor  # metrics, logs and held-out evaluation
     checkpointer: Checkpointer  # checkpoints and interruptions
+    source: str  # the data's name, for the verifier
     max_staleness: int = 0
     _rounds: int = 1  # the batches that the last step drew
 
@@ -34,6 +35,8 @@ class Trainer:
         self.curriculum.observe(groups)
         scored = self.estimator.add_advantages(groups, step)
         self.monitor.on_rollouts(scored, step)
+        if not self.monitor.health.falling:
+            self.checkpointer.confirm()
         with self.checkpointer.committing(step):
             metrics = self.learner.update(self._select(scored, step), step)
             self.monitor.on_update(metrics, step)
@@ -57,7 +60,7 @@ class Trainer:
         settings, first = self.settings, self.curriculum.problems_drawn
         indices = range(settings.group_size)
         return [
-            GroupRequest(problem, indices, (settings.seed, SeedPurpose.ROLLOUTS, number), settings.data)
+            GroupRequest(problem, indices, (settings.seed, SeedPurpose.ROLLOUTS, number), self.source)
             for number, problem in enumerate(self.curriculum.draw(settings.prompts_per_step), first)
         ]
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fgrpo.errors import Collapsed
 from fgrpo.runtime.callbacks import Callbacks
 from fgrpo.runtime.distributed import Distributed
 from fgrpo.runtime.progress import progress
@@ -16,14 +17,18 @@ from fgrpo.runtime.signals import defer_signals
 from fgrpo.storage.files import append_rows, atomic_directory, read_rows
 from fgrpo.storage.upgrade import FORMAT_VERSION
 from fgrpo.training.folder import BEST_RECORD, RunFolder, last_step, rewind
+from fgrpo.training.health import Health
 from fgrpo.training.heldout import HeldOutEvaluator
 from fgrpo.training.learner import ScoredGroup
-from fgrpo.training.metrics import Health, batch_metrics, print_completions, rollout_rows
+from fgrpo.training.metrics import batch_metrics, print_completions, rollout_rows
 from fgrpo.training.settings import MonitorSettings, is_due
 from fgrpo.training.trackers import Trackers
 
 log = logging.getLogger(__name__)
-_STATUS = "success {success_rate:.2f}  active {active_groups:.2f}  entropy {entropy:.2f}"
+_STATUS = (
+    "success {success_rate:.2f}  active {active_groups:.2f}  entropy {entropy:.2f}  "
+    "length {length_mean:.0f}  cut off {truncated:.0%}"
+)
 
 
 class BestCheckpoint:
@@ -61,15 +66,14 @@ class Monitor:
     rare_nll_rise: Callable[[], float] | None
     open_trackers: Callable[[int], AbstractContextManager[Trackers]]
     distributed: Distributed
-    callbacks: Callbacks = field(default_factory=Callbacks)
-    best: BestCheckpoint | None = None
-    default_limit: int | None = None  # max_new_tokens, if nobody chose it
+    callbacks: Callbacks
+    best: BestCheckpoint | None
+    health: Health
     # The rows of metrics.jsonl and evals.jsonl, on the main process.
     metrics: list[dict[str, Any]] = field(default_factory=list)
     evals: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._health = Health(self.settings.idle_steps, self.steps, self.default_limit)
         self._is_main = self.distributed.is_main
         self._sync_seconds = 0.0
 
@@ -77,6 +81,7 @@ class Monitor:
     def running(self, start: int) -> Iterator[None]:
         """Open the logs after step `start`, and evaluate that step if its evaluation is missing."""
         evaluated = self.distributed.broadcast(self._is_main and self._rewind(start))
+        self.health.history = list(self.distributed.broadcast(self.metrics))
         with ExitStack() as stack:
             if self._is_main:
                 self._trackers = stack.enter_context(self.open_trackers(start + 1 if start else 0))
@@ -108,7 +113,12 @@ class Monitor:
             rows = list(rollout_rows(scored, step, max(1, self.settings.log_groups)))
             print_completions(rows, self.settings.num_completions_to_print)
             self._trackers.log_completions(rows, step)
-        self._health.observe(scored, self._step_metrics, step)
+        try:
+            self.health.observe(scored, self._step_metrics, step)
+        except Collapsed:
+            if self._is_main:  # the report needs the step that showed it
+                append_rows(self.folder.metrics, self.health.history[-1:])
+            raise
 
     def on_update(self, metrics: Mapping[str, float], step: int) -> None:
         seconds = time.perf_counter() - self._began
@@ -168,16 +178,18 @@ class Monitor:
             shown = [
                 k for k in passes if k in ("1", "8", "256", str(result["samples"]), str(self.settings.best_k))
             ]
-            log.info("Held out, step %d:  %s", step, "  ".join(f"pass@{k} {passes[k]:.1%}" for k in shown))
             values = {f"eval/pass_at_{k}": value for k, value in passes.items()}
+            for name, own in result.get("sources", {"": result}).items():
+                scores = "  ".join(f"pass@{k} {own['pass_at_k'][k]:.1%}" for k in shown)
+                log.info("Held out%s, step %d:  %s", f" of {name}" * bool(name), step, scores)
+                values |= {f"eval/pass_at_{k}/{name}": v for k, v in own["pass_at_k"].items() if name}
         if self.rare_nll_rise and self._is_main:
             rise = values["eval/rare_nll_rise"] = self.rare_nll_rise()
             append_rows(self.folder.forgetting, [{"step": step, "nll_rise": rise}])
             log.info("Rare trajectories, step %d:  NLL rise %.3f", step, rise)
         if values:
-            logs = {
-                name.replace("/", "_"): value for name, value in values.items()
-            }  # as a Trainer names them
+            # As a Trainer names them.
+            logs = {name.replace("/", "_", 1): value for name, value in values.items()}
             self.callbacks.log(logs, step)
             self.callbacks.call("on_evaluate", step, metrics=logs)
         return values

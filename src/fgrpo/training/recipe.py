@@ -4,13 +4,14 @@ import logging
 import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import asdict
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
-from fgrpo.config import Affects, Holds, PythonObject, Settings
+from fgrpo.config import Affects, Holds, PythonObject, Settings, as_list
 from fgrpo.data.text import read_chunks
 from fgrpo.errors import InputError, describe_error, suggestion
 from fgrpo.evaluation.inheritance import inherited
@@ -82,6 +83,7 @@ def resolve_settings(
     defaults: Mapping[str, Any] | None = None,
 ) -> TrainSettings:
     """Combine `defaults`, a resumed run's stored settings, the recipe and the overrides, in that order."""
+    _refuse_two_lengths(overrides)
     values = read_recipe(Path(recipe)) if recipe is not None else {}
     values = resolve_paths(overridden(values, overrides), Path.cwd(), TrainSettings)
     folder = RunFolder(values["out"]) if resume and isinstance(values.get("out"), str | PathLike) else None
@@ -89,22 +91,31 @@ def resolve_settings(
     if folder and not stored and not {"model", "data"} & set(values):
         raise InputError(f"There is no run in {folder.path} to resume.")
     if folder and stored and folder.begun:
-        settings = TrainSettings.from_values(stored | values | stored_spellings(stored, values))
+        settings = TrainSettings.from_values(
+            stored
+            | ({"epochs": None} if "steps" in values else {})
+            | values
+            | stored_spellings(stored, values)
+        )
         check_resumable(settings, folder)
     else:
         values = {**(defaults or {}), **overridden(_without_defaults(stored), values)}
         settings = TrainSettings.from_values(values | from_starting_run(values))
     for key in TrainSettings.tagged(Holds.MODEL, Holds.SOURCE, Holds.FUNCTION):
-        value = getattr(settings, key)
-        for name in value if isinstance(value, list) else [value or ""]:
+        for name in chain.from_iterable(map(as_list, settings.every(key))):
             python_object(name, key)  # refuses the stored name of an object that was not passed again
     return settings
+
+
+def _refuse_two_lengths(values: Mapping[str, Any]) -> None:
+    if "steps" in values and values.get("epochs") is not None:
+        raise InputError("Set steps or epochs, not both.")
 
 
 def from_starting_run(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that a new run inherits, if its model comes from another run."""
     settings = TrainSettings.from_values(values)
-    return inherited(settings, values, [settings.model], [settings.data]) if settings.inherit else {}
+    return inherited(settings, values, [settings.model], as_list(settings.data)) if settings.inherit else {}
 
 
 def stored_settings(folder: RunFolder) -> dict[str, Any]:
@@ -114,7 +125,7 @@ def stored_settings(folder: RunFolder) -> dict[str, Any]:
 def stored_spellings(stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the stored values that `values` only spell in another way."""
     kept = {}
-    if stored["eval_data"] and stored["eval_data"].rpartition("@")[0] == values.get("eval_data"):
+    if [str(stored["eval_data"]).rpartition("@")[0]] == as_list(values.get("eval_data")):
         kept["eval_data"] = stored["eval_data"]  # with the split that it began with
     if stored["gamma"] != 0 and FOCAL.get(str(values.get("algorithm"))) == stored["algorithm"]:
         kept["algorithm"] = stored["algorithm"]
@@ -148,6 +159,8 @@ def read_recipe(
             raise InputError(f"{path} extends itself, or ends a chain of over {_MAX_DEPTH} recipes.")
         extended = read_recipe(path.parent / str(base), sections, (*extended_by, path.resolve()))
     own = as_settings({k: v for k, v in values.items() if k not in _RECORDS}, path.parent, sections)
+    if "kind" not in values:
+        _refuse_two_lengths(own)
     return overridden(extended, _without_defaults(own) if values.get("kind") == KIND else own)
 
 
@@ -214,7 +227,7 @@ def as_settings(
 
 def user_code_fingerprint(settings: TrainSettings) -> str | None:
     tools = *settings.tools, settings.environment_factory
-    return code_fingerprint(settings.verifier, settings.advantage, *settings.rewards, *tools)
+    return code_fingerprint(*settings.every("verifier"), settings.advantage, *settings.all_rewards, *tools)
 
 
 def run_records(folder: RunFolder, settings: TrainSettings) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from fgrpo.errors import InputError, explain_out_of_memory
 from fgrpo.model.borrowing import borrowed
 from fgrpo.model.loading import is_adapter, resolve_device
 from fgrpo.model.matmul import has_onednn, resolve_matmul_backend
-from fgrpo.model.policy import Policy
 from fgrpo.model.saving import save_merged, save_policy
 from fgrpo.model.source import STEP_MARK
 from fgrpo.objective.advantage import Rule, choose_rule
@@ -29,9 +28,11 @@ from fgrpo.runtime.signals import defer_signals, handle_sigterm
 from fgrpo.storage.files import atomic_directory, discard, read_rows, write_rows
 from fgrpo.storage.folders import check_kind, lock_output_dir, read_config, write_config
 from fgrpo.training.budget import check_run, run_items, starting_tokenizer
-from fgrpo.training.data import Data, check_same, load_data
+from fgrpo.training.data import Data, check_same, load_data, with_steps
 from fgrpo.training.folder import KIND, RunFolder
 from fgrpo.training.heldout import update_stored_scores
+from fgrpo.training.hub import open_repository, push
+from fgrpo.training.model_card import write_model_card
 from fgrpo.training.recipe import resolve_settings, run_records
 from fgrpo.training.settings import LORA_RATES, TrainSettings
 from fgrpo.training.setup import RunSetup
@@ -95,7 +96,7 @@ def _dry_run(settings: TrainSettings, resume: bool) -> dict[str, Any]:
     _refuse_begun(folder, resume)
     log.info("Method: %s", settings.describe())
     check_run(settings, data := load_data(settings, folder.begun))
-    return _announce(settings, data, dry_run=True)
+    return _announce(with_steps(settings, data), data, dry_run=True)
 
 
 def _announce(settings: TrainSettings, data: Data, dry_run: bool = False) -> dict[str, Any]:
@@ -114,7 +115,6 @@ def _refuse_begun(folder: RunFolder, resume: bool) -> None:
 @releasing_gpu_memory()
 def run_training(resolved: TrainSettings, resume: bool, callbacks: Any = ()) -> Run:
     rule = choose_rule(resolved)
-    watching = Callbacks(callbacks, resolved.model_dump())
     check_installed(resolved.log_to)
     folder = RunFolder(resolved.out)
     with (
@@ -124,14 +124,21 @@ def run_training(resolved: TrainSettings, resume: bool, callbacks: Any = ()) -> 
     ):
         if distributed.is_main:
             _refuse_begun(folder, resume)
+        data = load_data(resolved, distributed.broadcast(folder.begun))
+        resolved = with_steps(resolved, data)
+        watching = Callbacks(callbacks, resolved.model_dump())
         if resolved.steps and not folder.finished(resolved.steps):
             log.info("Method: %s", resolved.describe())
-        data = load_data(resolved, distributed.broadcast(folder.begun))
+        repository = (
+            open_repository(resolved, folder) if distributed.is_main and resolved.push_to_hub else None
+        )
         manifest = _checked_manifest(data, folder, distributed)
         if distributed.is_main and folder.begun and data.held_out:
-            update_stored_scores(folder, resolved, data.held_out.problems)
+            update_stored_scores(folder, resolved, data.held_out_problems)
         if distributed.broadcast(folder.finished(resolved.steps)):
             logs = [read_rows(path) if distributed.is_main else [] for path in (folder.metrics, folder.evals)]
+            if repository:
+                push(folder, repository)
             return distributed.broadcast(Run(folder.path, folder.model, *logs))
 
         if distributed.is_main:
@@ -154,7 +161,10 @@ def run_training(resolved: TrainSettings, resume: bool, callbacks: Any = ()) -> 
                 distributed,
                 toolbox,
             )
-            return distributed.broadcast(_train(setup, rule, watching, store_config))
+            run = distributed.broadcast(_train(setup, rule, watching, store_config))
+    if repository:
+        push(folder, repository)
+    return run
 
 
 def _matmul_backend(folder: RunFolder, settings: TrainSettings) -> str:
@@ -177,11 +187,11 @@ def _checked_manifest(data: Data, folder: RunFolder, distributed: Distributed) -
 
 def _train(setup: RunSetup, rule: Rule, callbacks: Callbacks, store_config: Callable[[], None]) -> Run:
     """The config is stored as late as possible, so that a run that is refused leaves nothing behind."""
-    folder, policy = setup.folder, setup.policy
+    folder = setup.folder
     _fine_tune(setup, store_config)
     with setup.trainer(rule, callbacks) as trainer:
         store_config()
-        trainer.run(partial(_save_model, folder, policy, setup.borrows_adapter, setup.trust_remote_code))
+        trainer.run(partial(_save_model, setup))
     return Run(folder.path, folder.model, trainer.monitor.metrics, trainer.monitor.evals)
 
 
@@ -197,9 +207,10 @@ def _fine_tune(setup: RunSetup, store_config: Callable[[], None]) -> None:
             discard(folder.sft_checkpoints)
 
 
-def _save_model(
-    folder: RunFolder, policy: Policy, keep_adapter: bool, trust_remote_code: bool, steps: int
-) -> None:
+def _save_model(setup: RunSetup, steps: int) -> None:
+    folder, policy = setup.folder, setup.policy
+    if rows := list(setup.mixture.successes()):
+        write_rows(folder.successes, rows)
     if policy.adapter:
         with atomic_directory(folder.adapter) as draft:
             save_policy(policy, draft)
@@ -208,7 +219,9 @@ def _save_model(
         explain_out_of_memory("saving the model", "Resume on a machine with more memory."),
     ):
         if policy.adapter:
-            save_merged(policy, draft, keep_adapter, trust_remote_code)
+            save_merged(policy, draft, setup.borrows_adapter, setup.trust_remote_code)
         else:
-            save_policy(policy, draft)
+            # Every score was computed with the weights rounded to the compute precision.
+            save_policy(policy, draft, policy.dtype if policy.dtype == setup.base_dtype else None)
+        write_model_card(folder, draft, steps)
         (draft / STEP_MARK).write_text(str(steps))

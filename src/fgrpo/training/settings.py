@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fgrpo.config import Affects, Holds, Settings
+from fgrpo.config import Affects, Holds, Settings, as_list
 from fgrpo.data.settings import ColumnSettings
+from fgrpo.evaluation.sources import SourceSettings
 from fgrpo.model.settings import PolicySettings, PromptSettings, RuntimeSettings
 from fgrpo.objective.settings import CORRECTNESS_ONLY, FOCAL, ObjectiveSettings, matched_rate
 from fgrpo.rollout.settings import (
@@ -16,7 +17,7 @@ from fgrpo.rollout.settings import (
     ToolSettings,
 )
 from fgrpo.tasks.registry import task_model
-from fgrpo.tasks.sources import task_limit
+from fgrpo.tasks.sources import name_of, task_limit
 from fgrpo.verifiers.settings import RewardSettings, VerifierSettings
 
 LORA_RATES = {"lr": 1e-5, "sft_lr": 2e-4}
@@ -34,12 +35,14 @@ def is_due(step: int, every: int, last: int) -> bool:
 class RunSettings(Settings):
     """Run"""
 
-    data: Annotated[str, Affects.PROBLEMS, Holds.SOURCE] = Field(min_length=1)
-    """The training problems: a file, a hub dataset NAME[:CONFIG][@SPLIT], or a task such as countdown:4."""
+    data: Annotated[str | list[str], Affects.PROBLEMS, Holds.SOURCE] = Field(min_length=1)
+    """The training problems: files, hub datasets NAME[:CONFIG][@SPLIT], or tasks such as countdown:4."""
     out: Annotated[str, Affects.OUTPUT] = Field(min_length=1)
     """The output folder."""
     steps: Annotated[int, Affects.OUTPUT] = Field(100, ge=0)
     """The number of training steps. Each samples a batch and learns from it."""
+    epochs: Annotated[float | None, Affects.OUTPUT] = Field(None, gt=0)
+    """Sets steps, so that they cover the training problems this many times."""
     prompts_per_step: Annotated[int, Affects.LEARNING] = Field(8, ge=1)
     """Problems per batch."""
     group_size: Annotated[int, Affects.LEARNING] = Field(8, ge=2)
@@ -63,6 +66,23 @@ class RunSettings(Settings):
         return self.dynamic_sampling_rounds if self.dynamic_sampling else 1
 
 
+class CurriculumSettings(Settings):
+    """Drawing problems"""
+
+    data_weights: Annotated[list[Annotated[float, Field(gt=0)]], Affects.PROBLEMS] = Field(
+        default_factory=list
+    )
+    """Each source's share of the problems that are drawn, as in 3 1. By default that follows their sizes."""
+    skip_solved: Annotated[int, Affects.LEARNING] = Field(0, ge=0)
+    """A problem sits out an epoch for each group in a row that was all correct, up to this many epochs."""
+    success_rates: Annotated[str | None, Affects.PROBLEMS, Holds.FILE] = None
+    """An evaluation of the training problems. Only those within the next two bounds are trained on."""
+    min_success_rate: Annotated[float, Affects.PROBLEMS] = Field(0.0, ge=0, le=1)
+    """Leave out the problems whose success rate in success_rates is below this."""
+    max_success_rate: Annotated[float, Affects.PROBLEMS] = Field(1.0, ge=0, le=1)
+    """Leave out the problems whose success rate in success_rates is above this."""
+
+
 class OptimizerSettings(Settings):
     """Optimizer"""
 
@@ -73,7 +93,9 @@ class OptimizerSettings(Settings):
     lr_matching_gamma: Annotated[float, Affects.LEARNING] = Field(0.0, ge=0)
     """A control run: scale lr down as much as this gamma shrinks advantages. gamma then defaults to 0."""
     lr_warmup_steps: Annotated[int, Affects.LEARNING] = Field(0, ge=0)
-    """Steps over which the learning rate rises to lr; it then stays there."""
+    """Steps over which the learning rate rises to lr."""
+    lr_scheduler: Annotated[Literal["constant", "linear", "cosine"], Affects.LEARNING] = "constant"
+    """After the warm-up, the learning rate stays at lr, or falls towards 0 at the last step."""
     weight_decay: Annotated[float, Affects.LEARNING | Affects.START] = Field(0.01, ge=0)
     """AdamW's weight decay."""
     max_grad_norm: Annotated[float, Affects.LEARNING | Affects.START] = Field(1.0, gt=0)
@@ -111,10 +133,10 @@ class SFTSettings(Settings):
 class MonitorSettings(Settings):
     """Evaluation, logs and checkpoints"""
 
-    eval_data: Annotated[str | None, Affects.PROBLEMS, Holds.SOURCE] = None
-    """The held-out problems. A generated task gives its test split, unless the source names another."""
-    holdout: Annotated[int, Affects.PROBLEMS] = Field(0, ge=0)
-    """Hold this many problems of data out for evaluation, instead of using eval_data."""
+    eval_data: Annotated[str | list[str] | None, Affects.PROBLEMS, Holds.SOURCE] = None
+    """The held-out problems, from one source or several. A generated task gives its test split."""
+    holdout: Annotated[int | None, Affects.PROBLEMS] = Field(None, ge=0)
+    """Problems to hold out of each source. Without eval_data, a source of 200 gives a tenth, up to 100."""
     eval_every: Annotated[int, Affects.OUTPUT] = Field(50, ge=0)
     """Steps between evaluations. With 0, the run is evaluated only at its start and end."""
     eval_at_start: Annotated[bool, Affects.OUTPUT] = True
@@ -147,14 +169,29 @@ class MonitorSettings(Settings):
     """Trackers to log to, besides the run's own files."""
     idle_steps: Annotated[int, Affects.OUTPUT] = Field(10, ge=1)
     """Warn after this many steps in a row with no active group, or at the end of a shorter run with none."""
+    stop_on_collapse: Annotated[bool, Affects.OUTPUT] = True
+    """Stop if the success rate falls below a quarter of what it was, and keep the last good checkpoint."""
 
     @property
     def best_k(self) -> int | None:
         return int(self.keep_best.removeprefix("pass@")) if self.keep_best else None
 
 
+class HubSettings(Settings):
+    """Hugging Face Hub"""
+
+    push_to_hub: Annotated[bool, Affects.OUTPUT] = False
+    """Upload the trained model and its model card when the run ends."""
+    hub_model_id: Annotated[str | None, Affects.OUTPUT] = None
+    """The repository, as OWNER/NAME. The default is the output folder's name, in your account."""
+    hub_private_repo: Annotated[bool, Affects.OUTPUT] = True
+    """Upload only to a private repository."""
+
+
 TRAIN_SECTIONS = (
     RunSettings,
+    SourceSettings,
+    CurriculumSettings,
     PolicySettings,
     RuntimeSettings,
     ObjectiveSettings,
@@ -170,10 +207,12 @@ TRAIN_SECTIONS = (
     ToolSettings,
     MonitorSettings,
     SFTSettings,
+    HubSettings,
 )
 
 
 class TrainSettings(
+    HubSettings,
     SFTSettings,
     MonitorSettings,
     ToolSettings,
@@ -189,8 +228,31 @@ class TrainSettings(
     ObjectiveSettings,
     RuntimeSettings,
     PolicySettings,
+    CurriculumSettings,
+    SourceSettings,
     RunSettings,
 ):
+    @field_validator("data", "eval_data", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        if not all(isinstance(source, str) for source in as_list(value)):
+            raise ValueError("must name one source or several. A source's own settings go under `sources`")
+        return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+    @property
+    def mixed(self) -> bool:
+        """Whether problems carry their source's name."""
+        return bool(self.sources) or isinstance(self.data, list) or isinstance(self.eval_data, list)
+
+    @property
+    def data_source(self) -> str:
+        """What a verifier in verl's signature is told of a problem that carries no source's name."""
+        return as_list(self.data)[0]
+
+    @property
+    def all_rewards(self) -> list[str]:
+        return [term for terms in self.every("rewards") for term in terms]
+
     @field_validator("log_to", "lora_targets", mode="before")
     @classmethod
     def _split_at_commas(cls, value: Any) -> Any:
@@ -221,7 +283,12 @@ class TrainSettings(
                 self.parts.advantage not in CORRECTNESS_ONLY
                 and "overlong_buffer" not in self.model_fields_set
             ):
-                limit = self.max_new_tokens or task_limit(self.data) or DEFAULT_NEW_TOKENS
+                limit = min(
+                    self.for_source(name_of(source)).max_new_tokens
+                    or task_limit(source)
+                    or DEFAULT_NEW_TOKENS
+                    for source in as_list(self.data)
+                )
                 self._default(overlong_buffer=limit // _OVERLONG_SHARE)
         return self
 
@@ -253,7 +320,7 @@ class TrainSettings(
         if rule == "pass_at_k" and self.pass_k >= self.group_size:
             raise ValueError(f"pass_k must be below group_size, which is {self.group_size}.")
         for key in ("overlong_buffer", "rewards"):
-            if rule in CORRECTNESS_ONLY and getattr(self, key):
+            if rule in CORRECTNESS_ONLY and any(self.every(key)):
                 raise ValueError(f"{key} would do nothing: {rule} uses only correctness.")
         if self.dph_coef and self.multi_turn:
             raise ValueError("dph_coef cannot be used with tools or an environment.")
@@ -263,4 +330,26 @@ class TrainSettings(
             )
         if self.holdout and self.eval_data:
             raise ValueError("Set holdout or eval_data, not both.")
+        return self
+
+    @model_validator(mode="after")
+    def _consistent_sources(self) -> Self:
+        trained, held_out = (list(map(name_of, as_list(given))) for given in (self.data, self.eval_data))
+        for key, names in (("data", trained), ("eval_data", held_out)):
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise ValueError(
+                    f"Two sources of {key} are called {repeated[0]!r}. Rename one, as in NAME=SOURCE."
+                )
+        if unknown := [name for name in self.sources if name not in trained + held_out]:
+            known = ", ".join(dict.fromkeys(trained + held_out))
+            raise ValueError(f"sources has settings for {unknown[0]!r}, but the sources are called {known}.")
+        if self.data_weights and len(self.data_weights) != len(trained):
+            raise ValueError(
+                f"data_weights needs a number for each source of data, and there are {len(trained)}."
+            )
+        for key in ("sft_steps", "dph_coef"):
+            if getattr(self, key) and len(trained) > 1:
+                raise ValueError(f"{key} takes one source of data. Join the files, or use a run for each.")
+        if bool(self.success_rates) != (self.min_success_rate > 0 or self.max_success_rate < 1):
+            raise ValueError("success_rates goes with min_success_rate, max_success_rate or both.")
         return self

@@ -22,7 +22,7 @@ from fgrpo.runtime.progress import progress
 from fgrpo.runtime.signals import defer_signals
 from fgrpo.tasks.solutions import listed_solutions
 from fgrpo.training.checkpoint import Checkpoints, TrainerState
-from fgrpo.training.data import ShuffledEpochs
+from fgrpo.training.curriculum import ShuffledEpochs
 from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import SFTSettings
 from fgrpo.verifiers.gold import as_text, parse_literal

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
@@ -26,6 +26,7 @@ class CustomGrader(Grader):
 
     def __init__(self, function: RewardFunction, extract_gold: bool = False, role: str = "verifier") -> None:
         self._function, self._extract_gold = function, extract_gold
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._parameters = inspect.signature(function).parameters
         self._takes_all = any(
             parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()
@@ -54,25 +55,30 @@ class CustomGrader(Grader):
         return super().read_gold(attempt)
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        if not self.whole_groups:
-            return [_verdict(self._call(self._arguments(attempt))) for attempt in attempts]
-        results = self._call(_trl_arguments(attempts))
-        if (
-            isinstance(results, Mapping | str)
-            or not hasattr(results, "__len__")
-            or len(results) != len(attempts)
-        ):
+        return self._verdicts([_awaited(result) for result in self._calls(attempts)], len(attempts))
+
+    async def grade_async(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return self._verdicts([await result for result in self._calls(attempts)], len(attempts))
+
+    def _calls(self, attempts: Sequence[Attempt]) -> Iterator[Any]:
+        for offered in [_trl_arguments(attempts)] if self.whole_groups else map(self._arguments, attempts):
+            yield self._function(
+                **{k: v for k, v in offered.items() if self._takes_all or k in self._parameters}
+            )
+
+    def _verdicts(self, returned: list[Any], count: int) -> list[Verdict]:
+        results = returned[0] if self.whole_groups else returned
+        if isinstance(results, Mapping | str) or not hasattr(results, "__len__") or len(results) != count:
             raise ValueError(f"it must return a list with a reward for each completion, not {results!r:.60}")
         return [_verdict(result) for result in results]
 
-    def _call(self, offered: dict[str, Any]) -> Any:
-        if not self._takes_all:
-            offered = {name: value for name, value in offered.items() if name in self._parameters}
-        result = self._function(**offered)
-        if not inspect.iscoroutine(result):
-            return result
-        with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread's event loop is already running
-            return thread.submit(asyncio.run, result).result()
+
+def _awaited(result: Any) -> Any:
+    """A plain function may still return a coroutine, as one that wraps an async function does."""
+    if not inspect.iscoroutine(result):
+        return result
+    with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread's event loop is already running
+        return thread.submit(asyncio.run, result).result()
 
 
 def _plain_arguments(attempt: Attempt) -> dict[str, Any]:

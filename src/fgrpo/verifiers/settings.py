@@ -9,6 +9,7 @@ from fgrpo.config import Affects, Holds, PythonObject, Settings
 from fgrpo.runtime.user_code import is_user_function, stored_name
 
 WALL_CLOCK_FACTOR = 10  # times verifier_timeout, for a verifier that waits or shares a busy machine
+GRADING_BY_SOURCE = ("verifier", "success_threshold", "extract_gold", "tolerance")
 
 
 class VerifierSettings(Settings):
@@ -32,6 +33,8 @@ class VerifierSettings(Settings):
     """Gigabytes by which a verifier process may grow after it has started, on Linux. 0 means no limit."""
     verifier_workers: Annotated[int | None, Affects.SPEED] = Field(None, ge=0)
     """Verifier processes; by default one per core, up to 8. 0 grades in the main process, with no timeout."""
+    verifier_concurrency: Annotated[int, Affects.SPEED] = Field(64, ge=1)
+    """How many calls of an async verifier or reward may be in progress at once."""
 
     @field_validator("code_sandbox")
     @classmethod

@@ -1,6 +1,6 @@
 """Shaping rewards, which add to the verifier's reward in training and never decide what is correct."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
@@ -15,14 +15,32 @@ _WORKERS = 2  # for each term, unless the user has set a number
 class ShapedVerifier:
     """Adds each term's value to the verdicts of a `Verifier`. A term runs as the user's own verifier does."""
 
-    def __init__(self, verifier: Verifier, rewards: Sequence[str], settings: VerifierSettings) -> None:
+    def __init__(
+        self,
+        verifier: Verifier,
+        rewards: Sequence[str],
+        settings: VerifierSettings,
+        by_source: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
+        """A source in `by_source` has those terms in place of `rewards`."""
         self._verifier, self._stack = verifier, ExitStack()
         workers = _WORKERS if settings.verifier_workers is None else settings.verifier_workers
-        self._terms = []
-        for name, function, weight in reward_terms(rewards):
-            own = {"verifier": function, "success_threshold": 0, "verifier_workers": workers}
-            term = Verifier(settings.model_copy(update=own), {}, role="reward")
-            self._terms.append((name, weight, self._stack.enter_context(term)))
+
+        def start(specs: Sequence[str]) -> list[tuple[str, float, Verifier]]:
+            terms = []
+            for name, function, weight in reward_terms(specs):
+                own = {"verifier": function, "success_threshold": 0, "verifier_workers": workers}
+                term = Verifier(settings.model_copy(update=own), {}, role="reward")
+                terms.append((name, weight, self._stack.enter_context(term)))
+            return terms
+
+        self._terms = start(rewards)
+        self._by_source = {source: start(specs) for source, specs in (by_source or {}).items()}
+
+    @property
+    def concurrency(self) -> int:
+        terms = [term for own in (self._terms, *self._by_source.values()) for _, _, term in own]
+        return max(verifier.concurrency for verifier in (self._verifier, *terms))
 
     def __enter__(self) -> Self:
         return self
@@ -32,7 +50,8 @@ class ShapedVerifier:
 
     def submit(self, group: Sequence[Attempt]) -> PendingVerdicts:
         graded = self._verifier.submit(group)
-        pending = [(name, weight, term.submit(group)) for name, weight, term in self._terms]
+        terms = self._by_source.get(group[0].source if group else "", self._terms)
+        pending = [(name, weight, term.submit(group)) for name, weight, term in terms]
 
         def wait() -> list[Verdict]:
             verdicts = graded()
@@ -49,5 +68,6 @@ def _add(verdict: Verdict, name: str, weight: float, term: Verdict) -> Verdict:
         verdict,
         terms={**verdict.terms, name: term.reward},
         shaping=verdict.shaping + weight * (term.reward or 0),
+        failed_terms={**verdict.failed_terms, **({name: term.failure} if term.failure else {})},
         failure=verdict.failure or (term.failure and f"reward {name}: {term.failure}"),
     )

@@ -52,6 +52,7 @@ class Verdict:
     scores: Mapping[str, float] = field(default_factory=dict, compare=False)  # a benchmark's other metrics
     terms: Mapping[str, float | None] = field(default_factory=dict)  # each shaping reward, without its weight
     shaping: float = 0.0  # their weighted sum, which `reward` does not include
+    failed_terms: Mapping[str, str] = field(default_factory=dict, compare=False)  # each with the reason
 
     @property
     def scored(self) -> bool:

@@ -13,6 +13,7 @@ from fgrpo.runtime.user_code import is_function_spec, load_function, python_obje
 from fgrpo.verifiers.code.tests import has_tests
 from fgrpo.verifiers.correctness import CorrectnessRule
 from fgrpo.verifiers.custom import CustomGrader, RewardFunction
+from fgrpo.verifiers.event_loop import InEventLoop
 from fgrpo.verifiers.settings import VerifierSettings
 from fgrpo.verifiers.verdict import MISSING_ANSWER, NOT_MATH, Attempt, Grader, Verdict
 from fgrpo.verifiers.workers import GraderFailure, InProcess, InWorkers
@@ -20,6 +21,7 @@ from fgrpo.verifiers.workers import GraderFailure, InProcess, InWorkers
 log = logging.getLogger(__name__)
 
 PendingVerdicts = Callable[[], list[Verdict]]  # waits for the verdicts and returns them
+Runner = InWorkers | InProcess | InEventLoop
 _MAX_DEFAULT_WORKERS, _MANY_PROBLEMS = 8, 100
 _ONLY_ON_REQUEST = "it has tests for a program, and the model's output is run only with --verifier code"
 
@@ -50,7 +52,7 @@ class Verifier:
         self._is_correct = CorrectnessRule(
             settings.success_threshold, "Set success_threshold, or return {'reward': ..., 'correct': ...}."
         )
-        self._running: dict[str | None, tuple[Grader, InWorkers | InProcess]] = {}
+        self._running: dict[str | None, tuple[Grader, Runner]] = {}
         self._lock, self._retrying = threading.Lock(), threading.Lock()
         if self._chosen:
             self._grader(None)  # refuses an invalid verifier before any other work starts
@@ -60,6 +62,12 @@ class Verifier:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def concurrency(self) -> int:
+        """How many attempts keep an async function busy, or 0 if there is none."""
+        waits = any(isinstance(runner, InEventLoop) for _, runner in self._running.values())
+        return self._settings.verifier_concurrency * waits
 
     def close(self) -> None:
         for grader, runner in self._running.values():
@@ -138,9 +146,10 @@ class Verifier:
     def _call(self, attempts: Sequence[Attempt], retry: bool = True) -> PendingVerdicts:
         grader, runner = self._grader(attempts[0].verifier)
         timeout = 0 if grader.runs_completions else self._settings.verifier_timeout * len(attempts)
+        retry &= not isinstance(runner, InEventLoop)  # one at a time, a dead server would take hours
         if attempts[0].environment is not None:  # it exists only in this process
             if isinstance(grader, CustomGrader) and grader.takes_environment:
-                runner = InProcess(grader)
+                runner = runner if grader.is_async else InProcess(grader)
             else:
                 attempts = [replace(attempt, environment=None) for attempt in attempts]
         result = runner.submit("grade", attempts, timeout)
@@ -167,19 +176,19 @@ class Verifier:
             correct = verdict.reward is not None and self._is_correct([verdict.reward])[0]
         return replace(verdict, correct=correct)
 
-    def _grader(self, problem_verifier: str | None) -> tuple[Grader, InWorkers | InProcess]:
+    def _grader(self, problem_verifier: str | None) -> tuple[Grader, Runner]:
         key = None if self._chosen else problem_verifier
         with self._lock:
             if key not in self._running:
                 self._running[key] = self._start(self._chosen or problem_verifier or "math")
             return self._running[key]
 
-    def _start(self, rule: str | RewardFunction) -> tuple[Grader, InWorkers | InProcess]:
+    def _start(self, rule: str | RewardFunction) -> tuple[Grader, Runner]:
         settings = self._settings.section(VerifierSettings)  # a subclass would bring its imports to workers
+        build: Callable[[], Grader]
         if callable(rule):
-            grader = CustomGrader(rule, settings.extract_gold, self._role)
-            return grader, InProcess(grader)
-        if is_function_spec(rule):
+            build = partial(CustomGrader, rule, settings.extract_gold, self._role)
+        elif is_function_spec(rule):
             build = partial(_load_custom, rule, settings.extract_gold, self._role)
         elif rule in self._graders:
             if self._graders[rule].runs_completions and not self._chosen:
@@ -194,7 +203,9 @@ class Verifier:
             )
         built = build()
         built.announce()
-        if settings.verifier_workers == 0 or not built.isolated:
+        if isinstance(built, CustomGrader) and built.is_async:
+            return built, InEventLoop(built, settings.verifier_concurrency)
+        if callable(rule) or settings.verifier_workers == 0 or not built.isolated:
             return built, InProcess(built)
         count = settings.verifier_workers or min(_MAX_DEFAULT_WORKERS, available_cores())
         return built, InWorkers(build, count, settings.verifier_memory)

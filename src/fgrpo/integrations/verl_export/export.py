@@ -32,7 +32,7 @@ from fgrpo.storage.files import write_rows, write_text
 from fgrpo.storage.folders import lock_output_dir, write_config
 from fgrpo.storage.verl import KIND, LOGS
 from fgrpo.tasks.registry import create_verifier
-from fgrpo.training.data import completion_limit, drop_long_prompts, load_data, usable
+from fgrpo.training.data import completion_limits, drop_long_prompts, load_data, usable, with_steps
 from fgrpo.training.settings import TrainSettings
 from fgrpo.verifiers.gold import WrittenFloat
 
@@ -100,26 +100,28 @@ def export_to_verl(
                 f"verl has trained in {folder}, and would resume from there. Choose another out."
             )
         with create_verifier(settings) as verifier:
-            data = usable(load_data(settings), verifier)
+            # verl's own scores would not show what is forgotten, so nothing is held out unasked.
+            data = load_data(settings := settings.model_copy(update={"holdout": settings.holdout or 0}))
+            settings, data = with_steps(settings, data), usable(data, verifier)
         render = _renderer(settings)
         if render and (limit := settings.max_prompt_tokens):
             data = data.map(lambda problems: drop_long_prompts(problems, render, limit))
         draws = settings.steps * settings.prompts_per_step * settings.max_rounds
-        train = data.train.first(draws if data.train.generated else None)
+        train = data.first.first(draws if data.first.generated else None)
         if len(train) < settings.prompts_per_step:
             raise InputError(
                 f"prompts_per_step: verl needs a whole batch, and there are {len(train)} problems."
             )
         # verl insists on validation data, even if it never validates.
-        held_out = data.held_out.problems if data.held_out else train[: settings.prompts_per_step]
+        held_out = data.held_out_problems or train[: settings.prompts_per_step]
         tables = {
-            "train": _rows(train, data.train.source, settings),
-            "val": _rows(held_out, (data.held_out or data.train).source, settings),
+            "train": _rows(train, data.first.source, settings),
+            "val": _rows(held_out, data.sets[-1].source, settings),
         }
         prompt_tokens = settings.max_prompt_tokens or max(
             _length(problem, render, settings) for problem in (*train, *held_out)
         )
-        new_tokens = completion_limit(data.train, settings.max_new_tokens, settings.overlong_buffer)
+        new_tokens = completion_limits(data, settings).default
         _check_context(settings, prompt_tokens, new_tokens)
         values = overrides(settings, prompt_tokens, new_tokens, validates=data.held_out is not None)
         values["trainer.experiment_name"] = folder.resolve().name

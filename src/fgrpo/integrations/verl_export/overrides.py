@@ -17,7 +17,17 @@ from fgrpo.verifiers.settings import VerifierSettings
 EXPORTED = {
     *TrainSettings.tagged(Affects.PROBLEMS, Affects.GRADING, Affects.PROMPTS),
     *OptimizerSettings.model_fields,
-    *("model", "out", "steps", "prompts_per_step", "group_size", "updates_per_step", "seed", "inherit"),
+    *(
+        "model",
+        "out",
+        "steps",
+        "epochs",
+        "prompts_per_step",
+        "group_size",
+        "updates_per_step",
+        "seed",
+        "inherit",
+    ),
     *("dynamic_sampling", "max_new_tokens", "temperature", "trust_remote_code", "verifier_workers"),
     *("micro_batch_tokens", "lora_rank", "lora_alpha", "lora_targets", "algorithm", "gamma", "advantage"),
     *("surrogate", "ratio_min", "ratio_max", "aggregation", "kl_coef", "entropy_coef", "overlong_buffer"),
@@ -30,7 +40,15 @@ EXPORTED = {
         "eval_at_start",
         "rewards",
     ),
-} - {"chat", "optimizer", "rare_trajectories", *ToolSettings.model_fields}
+} - {
+    "chat",
+    "optimizer",
+    "lr_scheduler",
+    "rare_trajectories",
+    "sources",
+    "data_weights",
+    *ToolSettings.model_fields,
+}
 _ONE_VALUE = ("chat", "dtype", "simko")  # a recipe may spell out what verl does anyway; see the rules below
 
 _AGGREGATIONS = {
@@ -70,6 +88,8 @@ def check_expressible(settings: TrainSettings) -> None:
             (settings.parts.surrogate, settings.parts.importance_sampling_level) not in _LOSS_MODES,
             "importance_sampling_level: verl has a sequence-level ratio only with the clip surrogate.",
         ),
+        (settings.mixed, "data, eval_data: the export takes one source for each."),
+        (settings.push_to_hub, "push_to_hub: verl uploads nothing."),
         (settings.chat is False, "chat: verl always applies a chat template."),
         (settings.dtype == "float32", "dtype: verl samples and trains in bfloat16."),
         (settings.steps == 0, "steps: verl needs at least one."),

@@ -100,9 +100,8 @@ class Turns:
             )
 
     def _room(self, episode: Episode) -> int:
-        return min(self.max_new_tokens, self.longest - len(episode.prompt.tokens)) - len(
-            episode.rollout.tokens
-        )
+        limit = min(episode.problem.limit(self.max_new_tokens), self.longest - len(episode.prompt.tokens))
+        return limit - len(episode.rollout.tokens)
 
     def _sample(self, episodes: Sequence[Episode], sampler: Sampler, turn: int) -> None:
         alike: dict[tuple[Any, ...], dict[int, Episode]] = {}  # these share their prefix in the sampler
