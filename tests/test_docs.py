@@ -66,7 +66,7 @@ def test_every_flag_in_the_prose_exists():
         "--no-enable-chunked-prefill",
         "--hf-token",
     }
-    others |= {"--gsm8k", "--help", "--log", "--signal"}  # of vLLM, lm-evaluation-harness and our benchmarks
+    others |= {"--beta", "--gsm8k", "--help", "--log", "--signal"}  # of other programs, and our benchmarks
     assert set(re.findall(r"`(--[a-z][a-z\d-]*)", "".join(PAGES.values()))) - names - others == set()
 
 

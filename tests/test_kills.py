@@ -17,7 +17,8 @@ KILLS = Path(__file__).parents[1] / "benchmarks/kills.py"
 @pytest.mark.parametrize(
     ("name", "train", "evaluate", "sweep"),
     [
-        ("KILL", 5, 3, 0),
+        ("KILL", 2, 1, 0),
+        pytest.param("KILL", 5, 3, 0, marks=pytest.mark.slow),
         pytest.param("KILL", 0, 0, 2, marks=pytest.mark.slow),
         pytest.param("TERM", 3, 2, 2, marks=pytest.mark.slow),
         pytest.param("INT", 3, 2, 2, marks=pytest.mark.slow),

@@ -35,7 +35,8 @@ def test_a_suite_weighs_benchmarks_equally():
 @pytest.mark.parametrize("case", [("hard", 60, 200, 1, None), ("mixed", 30, 200, 3, 8)])
 def test_intervals_cover_the_truth_about_95_times_in_100(case):
     scores, changes, band = np.split(coverage(*case), [3, 6])
-    assert [scores.mean(), changes.mean(), band.item()] == pytest.approx([0.95] * 3, abs=0.04)
+    assert [scores.mean(), changes.mean()] == pytest.approx([0.95] * 2, abs=0.04)
+    assert band.item() == pytest.approx(0.95, abs=0.06)  # one case a trial, where the others have three
 
 
 def test_on_many_problems_the_bootstrap_agrees_with_the_t_test():

@@ -55,7 +55,7 @@ def test_longrope_does_not_depend_on_the_batch(kind, share):
 def test_frozen_experts_are_stored_in_the_compute_precision(tmp_path, sums, monkeypatch, targets):
     found = {}
     monkeypatch.setattr(
-        run_module, "_save_model", lambda _, policy, *__: found.update(policy.model.named_parameters())
+        run_module, "_save_model", lambda setup, _: found.update(setup.policy.model.named_parameters())
     )
     base = tiny.save(tmp_path / "moe", tiny.model("qwen3_moe", num_experts=4, num_experts_per_tok=2))
     lora = {"lora_rank": 2, "lora_targets": targets, "dtype": "bfloat16", "verifier": alternating}
@@ -128,7 +128,7 @@ def test_a_multimodal_model_is_saved_whole(tmp_path, sums, kind, lora_rank):
 def test_weights_for_a_server_are_small_and_stay_tied(tmp_path):
     base = str(tiny.save(tmp_path / "base", tiny.model(tie_word_embeddings=True)))
     policy = load_policy(RuntimeSettings(dtype="bfloat16"), base, PolicySettings(model=base))
-    save_for_serving(policy, tmp_path / "sent")
+    save_for_serving(policy, tmp_path / "sent", torch.bfloat16)
     stored, sent = (load_file(tmp_path / name / "model.safetensors") for name in ("base", "sent"))
     torch.testing.assert_close(sent, {name: weight.bfloat16() for name, weight in stored.items()})
     assert policy.model.dtype == torch.float32

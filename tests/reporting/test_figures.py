@@ -45,7 +45,7 @@ def test_the_curves_are_the_scores_and_their_paired_change(tmp_path, panels):
     a, b = (line.get_xydata().tolist() for line in panels["pass@k, with 95% intervals"].lines)
     assert np.allclose(a, [[1, 62.5], [2, 75], [3, 87.5], [4, 100]])
     assert np.allclose(b, [[k, 50] for k in (1, 2, 3, 4)])
-    assert panels["Change from a, with a band for all k at once"].lines[-1].get_ydata() == pytest.approx(
+    assert panels["Change from a, with a 95% band"].lines[-1].get_ydata() == pytest.approx(
         [-12.5, -25, -37.5, -50]
     )
 
@@ -102,7 +102,7 @@ def test_names_in_figures_are_not_typeset_whatever_matplotlibrc_says(tmp_path):
     with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):
         page = fgrpo.report(*folders, export=tmp_path / "paper").page
         assert matplotlib.rcParams["font.size"] == 30
-    assert f"Change from {name}, with a band for all k at once" in texts(page)
+    assert f"Change from {name}, with a 95% band" in texts(page)
     assert page.read_text() == fgrpo.report(*folders, out=tmp_path / "again.html").page.read_text()
 
 

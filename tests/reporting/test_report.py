@@ -177,7 +177,7 @@ def test_a_model_falls_below_only_from_the_k_at_which_its_interval_does(tmp_path
     folders = scored(tmp_path / "base", [1] * 40), scored(tmp_path / "tuned", [0] * 30 + [8] * 10)
     report = fgrpo.report(*folders)
     first = int(re.search(r"tuned falls below base from k = (\d+)", report.text)[1])
-    change = panels["Change from base, with a band for all k at once"]
+    change = panels["Change from base, with a 95% band"]
     corners = change.collections[0].get_paths()[0].vertices
     high = [corners[corners[:, 0] == k, 1].max() for k in range(1, 9)]
     assert high[first - 2] >= 0 > max(high[first - 1 :])

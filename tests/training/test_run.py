@@ -180,7 +180,8 @@ def test_bfloat16_keeps_float32_master_weights(train, tmp_path, more):
     base = tiny.save(tmp_path / "base", tiny.model().bfloat16())
     run = train(model=base, dtype="bfloat16", lr=1e-6, activation_checkpointing=True, kl_coef=0.1, **more)
     name = "model.layers.0.mlp.up_proj.weight"
-    before, after = weights(base)[name], weights(run.model)[name]
+    trained = run.model if "lora_rank" in more else run.out / "checkpoints/step-000003"
+    before, after = weights(base)[name], weights(trained)[name]
     assert after.dtype == torch.float32
     assert (after != before.float()).float().mean() > 0.9  # steps that bfloat16 would have rounded away
 
@@ -286,23 +287,23 @@ def test_a_curriculum_observes_the_groups_and_its_state_survives_a_resume(train,
     class SkipsAhead(Mixture):
         """Its draws depend on earlier results, through state that only a checkpoint can restore."""
 
-        successes = 0
+        solved = 0
 
         def draw(self, count):
             return [
-                self._sources["sums"].problems[(int(p.id) + self.successes) % 6] for p in super().draw(count)
+                self._sources["sums"].problems[(int(p.id) + self.solved) % 6] for p in super().draw(count)
             ]
 
         def observe(self, groups):
-            self.successes += sum(group.successes for group in groups)
+            self.solved += sum(group.successes for group in groups)
             versions.append({rollout.policy_version for group in groups for rollout in group.rollouts})
 
         def state_dict(self):
-            return {**super().state_dict(), "solved": self.successes}
+            return {**super().state_dict(), "solved": self.solved}
 
         def load_state_dict(self, state):
             super().load_state_dict(state)
-            self.successes = state["solved"]
+            self.solved = state["solved"]
 
     shuffled, versions = train("shuffled", steps=4), []
     monkeypatch.setattr(setup, "Mixture", SkipsAhead)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fgrpo.errors import InputError, describe_error
-from fgrpo.objective.settings import STD_EPS, Advantage, ObjectiveSettings
+from fgrpo.objective.settings import CORRECTNESS_ONLY, STD_EPS, Advantage, ObjectiveSettings
 from fgrpo.runtime.user_code import load_function
 from fgrpo.verifiers.correctness import CorrectnessRule
 
@@ -208,10 +208,11 @@ def custom_rule(function: Callable[..., Tensor]) -> Rule:
 class Advantages(NamedTuple):
     plain: Tensor  # `[prompts, group]`, from the rule
     weights: Tensor  # `[prompts]`, the focal weights
+    shaping: Tensor  # `[prompts, group]`, from the part of the rewards that the rule ignores
 
     @property
     def weighted(self) -> Tensor:
-        return self.plain * self.weights[:, None]
+        return self.plain * self.weights[:, None] + self.shaping
 
 
 def compute_advantages(
@@ -235,7 +236,22 @@ def compute_advantages(
     plain = plain.minimum(_lowest(plain, ~failed & rewarded)).where(failed, plain)
     counted = batch.rewards if scored is None else torch.zeros_like(batch.rewards).where(scored, math.nan)
     weights = focal_weight(success_rates(counted, batch.correct), settings.gamma_at(batch.step))
-    return Advantages(plain, weights.clamp(min=settings.min_focal_weight))
+    shaping = torch.zeros_like(plain)
+    if settings.parts.advantage in CORRECTNESS_ONLY:
+        shaping = _shaping(batch.rewards.masked_fill(failed, math.nan), batch.correct)
+        shaping = shaping.amin(1, keepdim=True).where(failed, shaping)
+    return Advantages(plain, weights.clamp(min=settings.min_focal_weight), shaping)
+
+
+def _shaping(rewards: Tensor, correct: Tensor) -> Tensor:
+    """Compare correct rollouts only with each other, and wrong ones likewise.
+
+    The result sums to 0 on each side, so the rule alone sets the weight of correct against wrong.
+    """
+    right, wrong = (
+        group_advantages(rewards.where(side, math.nan), "centered") for side in (correct, ~correct)
+    )
+    return right + wrong
 
 
 def _with_failures_last(rewards: Tensor, correct: Tensor, failed: Tensor) -> Tensor:

@@ -134,7 +134,7 @@ def figure(section: Section, styles: Mapping[str, Style], base: str) -> Figure:
     legend = [(label, styles[label] | {"marker": ""}) for label in scores]
     if differences:
         panels.append(
-            Panel(f"Change from {base}, with a band for all k at once", "k", "points", draw_changes)
+            Panel(f"Change from {base}, with a 95% band", "k", "points", draw_changes)
         )
     if crossovers:
         legend.append((f"below {base} from this k on", {"color": COLOURS[0], "linestyle": "dotted"}))

@@ -20,6 +20,7 @@ class SeedPurpose(IntEnum):
     SFT = 4
     DEMONSTRATIONS = 5
     ANCHORS = 6
+    ROULETTE = 7
 
 
 class SamplingSettings(Settings):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-_SPARE = 0.25  # the most that is drawn beyond what the rule needs, as a share of that
+SPARE = 0.25  # the most that is drawn beyond what the rule needs, as a share of that
 
 
 class EarlyStopping:
@@ -12,10 +12,12 @@ class EarlyStopping:
     Rollouts count in the order of their indices. In the order of arrival, short ones would be favoured.
     """
 
-    def __init__(self, indices: Sequence[int], max_successes: int, known: Mapping[int, bool]) -> None:
+    def __init__(
+        self, indices: Sequence[int], max_successes: int, known: Mapping[int, bool], spare: float = SPARE
+    ) -> None:
         """`indices` may be drawn, and `known` says which of those that were drawn earlier are correct."""
         self._undrawn, self._max_successes, self._known = set(indices), max_successes, dict(known)
-        self._in_progress = 0
+        self._in_progress, self._spare = 0, spare
 
     def next_batch(self) -> list[int]:
         """Return the indices to draw now. There are none during a batch, or once the problem has stopped."""
@@ -28,7 +30,7 @@ class EarlyStopping:
         if self._undrawn.isdisjoint(order[:needed]):
             self._undrawn.clear()
             return []
-        end = min(math.floor((1 + _SPARE) * needed), max(needed, self._likely_total()))
+        end = min(math.floor((1 + self._spare) * needed), max(needed, self._likely_total()))
         batch = [index for index in order[:end] if index in self._undrawn]
         self._undrawn -= {*batch}
         self._in_progress = len(batch)

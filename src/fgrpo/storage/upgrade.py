@@ -68,7 +68,8 @@ def _run(config: Config) -> Config:
     generated = re.fullmatch(r"(?:[\w-]+=)?(?:maze|reasoning-gym)(?::[^@]*)?", str(config.get("eval_data")))
     if generated and "extract_gold" not in config:
         config["eval_data"] += "@train"
-    return {"weights": None, "code": None, "matmul_backend_used": "default"} | _problems_and_grading(config)
+    unrecorded = {"weights": None, "code": None, "matmul_backend_used": "default", "negligible_weight": 0.0}
+    return unrecorded | _problems_and_grading(config)
 
 
 def _evaluation(config: Config) -> Config:

@@ -84,7 +84,7 @@ class Health:
         self._failed_steps[source] = (self._failed_steps[source] + 1) * failed
         if self._failed_steps[source] == _FAILED_STEPS:
             raise InputError(
-                f"The verifier failed on nearly every rollout{of} in {_FAILED_STEPS} steps: {failures[-1]}"
+                f"The verifier failed on nearly every rollout of {_FAILED_STEPS} steps{of}: {failures[-1]}"
             )
         # Once there have been verdicts, a batch without any may be a task that the verifier skips.
         if any(verdict.reward is not None for verdict in verdicts):

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, compress, groupby
 
 import numpy as np
@@ -22,9 +22,11 @@ from fgrpo.objective.settings import ObjectiveSettings
 from fgrpo.objective.terms import LossInputs, LossTerm
 from fgrpo.rollout.collector import Group
 from fgrpo.rollout.mismatch import check_gap, logprob_gap
+from fgrpo.rollout.rollout import Rollout
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
 from fgrpo.training.optimizer import Optimizer
 from fgrpo.training.settings import OptimizerSettings
+from fgrpo.verifiers.verdict import Verdict
 
 _SUMMED = ("loss", "kl", "clipped", "with_advantage")
 _GAP_TOKENS = 64  # how many to compare with the sampler's when a step trains on none
@@ -50,31 +52,47 @@ class AdvantageEstimator:
 
     def add_advantages(self, groups: Sequence[Group], step: int) -> list[ScoredGroup]:
         """Apply the shaping rewards and the length penalty, the advantage rule, and the focal weight."""
-        settings = self.settings
-        rewards = torch.tensor(
-            [
-                [math.nan if v.reward is None else v.reward + v.shaping for v in group.verdicts]
-                for group in groups
-            ],
-            dtype=torch.float64,
+        settings, sizes = self.settings, [len(group.rollouts) for group in groups]
+
+        def table(value: Callable[[Rollout, Verdict], float], padding: float, dtype: torch.dtype) -> Tensor:
+            rows = [[*map(value, group.rollouts, group.verdicts)] for group in groups]
+            return torch.tensor([row + [padding] * (max(sizes) - len(row)) for row in rows], dtype=dtype)
+
+        rewards = table(
+            lambda _, v: math.nan if v.reward is None else v.reward + v.shaping, math.nan, torch.float64
         )
-        correct = torch.tensor([[bool(verdict.correct) for verdict in group.verdicts] for group in groups])
-        lengths = torch.tensor([[sum(r.loss_mask) for r in group.rollouts] for group in groups])
-        logprobs = rewards.new_tensor(
-            [[sum(compress(r.logprobs, r.loss_mask)) for r in group.rollouts] for group in groups]
-        )
+        correct = table(lambda _, verdict: bool(verdict.correct), False, torch.bool)
+        failed = table(lambda _, verdict: verdict.failure is not None, False, torch.bool)
+        lengths = table(lambda rollout, _: sum(rollout.loss_mask), 1, torch.int64)
+        logprobs = table(lambda r, _: sum(compress(r.logprobs, r.loss_mask)), 0, torch.float64)
         if settings.overlong_buffer:
             limits = torch.tensor([[group.problem.limit(self.max_new_tokens)] for group in groups])
             penalties = overlong_penalties(lengths, limits, settings.overlong_buffer)
             rewards -= settings.overlong_penalty * penalties
-        failed = torch.tensor([[v.failure is not None for v in group.verdicts] for group in groups])
-        plain, weights = compute_advantages(
+        found = compute_advantages(
             Outcomes(rewards, correct, logprobs, lengths, step), self.rule, settings, failed
         )
+        # The loss sums over rollouts, so this makes each problem count alike, whatever its group's size.
+        scales = [sum(sizes) / len(sizes) / size for size in sizes]
+        rows = zip(found.weighted.tolist(), found.weights.tolist(), found.plain.any(1).tolist(), strict=True)
         return [
-            ScoredGroup(group, [weight * a for a in advantages], weight, weight == 0 and any(advantages))
-            for group, advantages, weight in zip(groups, plain.tolist(), weights.tolist(), strict=True)
+            ScoredGroup(group, [scale * a for a in advantages[:size]], weight, weight == 0 and differ)
+            for group, size, scale, (advantages, weight, differ) in zip(
+                groups, sizes, scales, rows, strict=True
+            )
         ]
+
+
+def russian_roulette(
+    batch: Sequence[ScoredGroup], share: float, rng: np.random.Generator
+) -> list[ScoredGroup]:
+    """Keep a light group with a chance that follows its weight, and scale it up to keep the mean."""
+    weights = [sum(map(abs, item.advantages)) for item in batch]
+    least, kept = share * max(weights, default=0), []
+    for item, weight, chance in zip(batch, weights, rng.random(len(batch)).tolist(), strict=True):
+        scale = least / weight * (chance < weight / least) if 0 < weight < least else 1
+        kept.append(replace(item, advantages=[scale * advantage for advantage in item.advantages]))
+    return kept
 
 
 @dataclass(frozen=True)
@@ -195,20 +213,22 @@ class Learner:
     def _plan(self, groups: Sequence[ScoredGroup]) -> list[_MicroBatch]:
         """Choose this rank's rollouts of a mini-batch, and cut them into micro-batches."""
         objective, rollouts = self.objective, [item.group.rollouts for item in groups]
+        sizes = [len(row) for row in rollouts]
         trained = torch.tensor(
-            [
-                [sum(r.loss_mask) * (r.finished or not objective.mask_truncated) for r in row]
-                for row in rollouts
-            ]
+            [sum(r.loss_mask) * (r.finished or not objective.mask_truncated) for row in rollouts for r in row]
         )
-        weights = loss_weights(trained.flatten(), objective.parts.aggregation, self.max_new_tokens)
-        advantages = torch.tensor([item.advantages for item in groups])
+        weights = loss_weights(trained, objective.parts.aggregation, self.max_new_tokens)
+        advantages = torch.tensor([advantage for item in groups for advantage in item.advantages])
         needed = trained > 0
         if not (objective.kl_coef or objective.entropy_coef):
             needed &= advantages != 0  # the others only add to the loss's denominator
-        needed &= torch.tensor(self.distributed.balanced_shard((trained * needed).sum(1).tolist()))[:, None]
+        own = self.distributed.balanced_shard([int(row.sum()) for row in (trained * needed).split(sizes)])
+        needed &= torch.tensor(own).repeat_interleave(torch.tensor(sizes))
 
-        kept = [list(compress(row, keep)) for row, keep in zip(rollouts, needed.tolist(), strict=True)]
+        kept = [
+            list(compress(row, keep.tolist()))
+            for row, keep in zip(rollouts, needed.split(sizes), strict=True)
+        ]
         batch = [
             PromptGroup(item.group.prompt.tokens, [rollout.tokens for rollout in row])
             for item, row in zip(groups, kept, strict=True)
@@ -226,7 +246,7 @@ class Learner:
             values = chain.from_iterable(rollout.logprobs for rollout in flat[part])
             return self.policy.tensor(np.fromiter(values, np.float32))
 
-        advantages, weights = advantages[needed], weights[needed.flatten()]
+        advantages, weights = advantages[needed], weights[needed]
         return [
             _MicroBatch(
                 part.batch,

@@ -1,18 +1,37 @@
 """The training loop. `Trainer.step` is the algorithm."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from fgrpo.rollout.collector import Group, GroupRequest, RolloutCollector
 from fgrpo.rollout.settings import SeedPurpose
 from fgrpo.training.checkpoint import Checkpointer
 from fgrpo.training.curriculum import Curriculum
-from fgrpo.training.learner import AdvantageEstimator, Learner, ScoredGroup
+from fgrpo.training.learner import AdvantageEstimator, Learner, ScoredGroup, russian_roulette
 from fgrpo.training.monitor import Monitor
 from fgrpo.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
+_SPARE = 1.0  # a group that stops early may double at a time, since every rollout is trained on
+_RECENT = 8  # steps
+
+
+def problem_count(settings: RunSettings, metrics: Sequence[Mapping[str, Any]]) -> int:
+    """Return how many problems the next step draws. Groups that stop early settle their budget over time."""
+    if not settings.max_successes:
+        return settings.prompts_per_step
+    budget, recent = settings.batch_rollouts, metrics[-_RECENT:]
+    size = (
+        sum(r["rollouts"] for r in recent) / sum(r["problems"] for r in recent)
+        if recent
+        else settings.group_size
+    )
+    unspent = sum(budget - row["rollouts"] for row in metrics)
+    return max(1, round((budget + min(max(unspent, -budget), budget) / 2) / size))
 
 
 @dataclass
@@ -38,7 +57,7 @@ class Trainer:
         if not self.monitor.health.falling:
             self.checkpointer.confirm()
         with self.checkpointer.committing(step):
-            metrics = self.learner.update(self._select(scored, step), step)
+            metrics = self.learner.update(self._thin(self._select(scored, step), step), step)
             self.monitor.on_update(metrics, step)
         with self.monitor.syncing():
             self.collector.sampler.sync(self.learner.policy, step)
@@ -46,28 +65,36 @@ class Trainer:
     def _collect(self, step: int) -> list[Group]:
         """Sample and grade a batch. Dynamic sampling draws more until it has a batch of mixed groups."""
         settings = self.settings
+        count = problem_count(settings, self.monitor.health.history)
         if self.max_staleness:
-            self._prefetch(1 + min(self.max_staleness, settings.steps - step))
+            self._prefetch(count * self._rounds * (1 + min(self.max_staleness, settings.steps - step)))
         groups: list[Group] = []
         for _ in range(settings.max_rounds):
-            groups += self.collector.collect(self._draw(), step)
+            groups += self.collector.collect(self._draw(count), step)
             if sum(group.mixed for group in groups) >= settings.prompts_per_step:
                 break
-        self._rounds = len(groups) // settings.prompts_per_step
+        self._rounds = len(groups) // count
         return groups
 
-    def _draw(self) -> list[GroupRequest]:
+    def _draw(self, count: int) -> list[GroupRequest]:
         settings, first = self.settings, self.curriculum.problems_drawn
-        indices = range(settings.group_size)
+        indices, stopping = range(settings.group_size), settings.max_successes
         return [
-            GroupRequest(problem, indices, (settings.seed, SeedPurpose.ROLLOUTS, number), self.source)
-            for number, problem in enumerate(self.curriculum.draw(settings.prompts_per_step), first)
+            GroupRequest(
+                problem,
+                indices,
+                (settings.seed, SeedPurpose.ROLLOUTS, number),
+                self.source,
+                stopping,
+                spare=_SPARE,
+            )
+            for number, problem in enumerate(self.curriculum.draw(count), first)
         ]
 
-    def _prefetch(self, steps: int) -> None:
+    def _prefetch(self, count: int) -> None:
         """Start sampling for the next steps. The curriculum is put back, so a checkpoint skips no problem."""
         state = self.curriculum.state_dict()
-        upcoming = [request for _ in range(steps * self._rounds) for request in self._draw()]
+        upcoming = self._draw(count)
         self.curriculum.load_state_dict(state)
         self.collector.prefetch(upcoming)
 
@@ -84,6 +111,13 @@ class Trainer:
                 *(step, len(batch), wanted, self.settings.dynamic_sampling_rounds),
             )
         return batch
+
+    def _thin(self, batch: list[ScoredGroup], step: int) -> list[ScoredGroup]:
+        settings, objective = self.settings, self.learner.objective
+        if objective.kl_coef or objective.entropy_coef:  # every group needs a gradient pass anyway
+            return batch
+        rng = np.random.default_rng((settings.seed, SeedPurpose.ROULETTE, step))
+        return russian_roulette(batch, settings.negligible_weight, rng)
 
     def run(self, save_model: Callable[[int], None]) -> None:
         """Train from the restored checkpoint, or from the start, to the last step or an early stop."""

@@ -72,7 +72,7 @@ def estimate_memory(
 
     longest = (settings.max_prompt_tokens or _USUAL_PROMPT) + max_new_tokens
     rollouts, tokens = (
-        settings.prompts_per_step * settings.group_size,
+        settings.batch_rollouts,
         longest if device.type == "cuda" else max_new_tokens,
     )
     rows = settings.sampling_batch_size or default_rows(config, dtype, device, tokens, usable - cast)

@@ -34,8 +34,8 @@ def write_model_card(folder: RunFolder, model: Path, steps: int) -> None:
         f"This is {_text(base if on_hub else Path(base).name)}, trained with fgrpo on {data}.",
         "## Method",
         f"It was trained with {_text(method)} The focal weight is from arXiv 2602.06717.",
-        f"The run took {steps} steps of {config['prompts_per_step']} problems, at a learning rate of "
-        f"{config['lr']:g}{adapter}.",
+        f"The run took {steps} steps and {sum(row['rollouts'] for row in metrics):,} rollouts, "
+        f"at a learning rate of {config['lr']:g}{adapter}.",
         *(
             _text(warning)
             for warning in [

@@ -245,12 +245,12 @@ def test_nothing_is_left_after_the_command_is_killed(sandbox, number, tmp_path):
     with subprocess.Popen(
         [*command, "--out", tmp_path / "out"], env=os.environ | {"TMPDIR": str(scratch)}
     ) as main:
-        started = []
-        while not any(process.name() == "sleep" for process in started[-1:]) and main.poll() is None:
-            with suppress(psutil.Error):
+        started, names = [], []
+        while "sleep" not in names and main.poll() is None:
+            with suppress(psutil.Error):  # any process may end while it is looked at
                 time.sleep(0.1)
-                found = psutil.Process(main.pid).children(recursive=True)
-                started = sorted(found, key=lambda process: process.name() == "sleep")
+                started = psutil.Process(main.pid).children(recursive=True)
+                names = [process.name() for process in started]
         main.send_signal(number)
     assert len(started) > 3
     deadline = time.monotonic() + 20

@@ -49,7 +49,12 @@ EXPORTED = {
     "data_weights",
     *ToolSettings.model_fields,
 }
-_ONE_VALUE = ("chat", "dtype", "simko")  # a recipe may spell out what verl does anyway; see the rules below
+_ONE_VALUE = (
+    "chat",
+    "dtype",
+    "simko",
+    "negligible_weight",
+)  # a recipe may spell out what verl does anyway; see the rules below
 
 _AGGREGATIONS = {
     "token_mean": "token-mean",
@@ -90,6 +95,11 @@ def check_expressible(settings: TrainSettings) -> None:
         ),
         (settings.mixed, "data, eval_data: the export takes one source for each."),
         (settings.push_to_hub, "push_to_hub: verl uploads nothing."),
+        (
+            settings.parts.advantage in CORRECTNESS_ONLY and (settings.rewards or settings.overlong_buffer),
+            f"rewards, overlong_buffer: {settings.parts.advantage} needs each rollout's correctness, "
+            "and verl gives an estimator only the summed reward.",
+        ),
         (settings.chat is False, "chat: verl always applies a chat template."),
         (settings.dtype == "float32", "dtype: verl samples and trains in bfloat16."),
         (settings.steps == 0, "steps: verl needs at least one."),
