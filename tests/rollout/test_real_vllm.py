@@ -4,14 +4,16 @@ import os
 import shlex
 import socket
 import time
+from collections import defaultdict
 from contextlib import nullcontext, suppress
+from itertools import product
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
 from gpu_check.models import save_tiny
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fgrpo
 from fgrpo.rollout.vllm import sampler
@@ -140,24 +142,34 @@ def test_a_bfloat16_server_of_our_own_follows_through_shared_memory(small, tmp_p
     assert not any(source.exists() for source in sources)
 
 
-def test_a_4_bit_run_is_trained_and_recovered_on_one_server_each(small, tmp_path):
+def test_a_4_bit_run_is_trained_and_recovered_on_one_server_each(small, tmp_path, monkeypatch):
     job = small | VLLM | {"load_in_4bit": True}
     run = fgrpo.train(**job, lora_rank=8, lr=1e-2, steps=2, holdout=6, out=tmp_path / "run")
     assert max(row["sampler_logprob_gap"] for row in run.metrics) < 1e-3
+    generate, served = VLLMSampler.generate, defaultdict(list)
+
+    def recording(own, requests):
+        for response in generate(own, requests):
+            for rollout in response.rollouts:
+                tokens = (*requests[response.request].prompt.tokens, *rollout.tokens)
+                served[tokens].append(torch.tensor(rollout.logprobs))
+            yield response
+
+    monkeypatch.setattr(VLLMSampler, "generate", recording)
     search = {"weights": [0.3, 0.7], "temperatures": [1], "k": 8, "stop": [*"abcde"]}
     fgrpo.recover(run, **VLLM, verifier=small["verifier"], dtype="float32", **search, out=tmp_path / "out")
     assert len(list((tmp_path / "out").rglob("vllm.log"))) == 1
     for weight in (0.3, 1):  # each blend's samples have the probabilities of that blend
         fgrpo.blend(small["model"], run, weight=weight, out=tmp_path / str(weight))
     models = {weight: AutoModelForCausalLM.from_pretrained(tmp_path / str(weight)) for weight in (0.3, 1)}
+    tokenizer = AutoTokenizer.from_pretrained(small["model"])
     for own, other in [(0.3, 1), (1, 0.3)]:
         found = fgrpo.load(tmp_path / f"out/search/weight-{own}/temperature-1")
-        prompts = {row["problem_id"]: [*map(ord, row["prompt"])] for row in found.problems}
-        fits = [
-            sum(
-                tiny.naive_logprobs(models[w], prompts[r["problem_id"]], r["tokens"]).sum()
-                for r in found.samples
-            )
-            for w in (own, other)
-        ]
-        assert fits[0] > fits[1]
+        prompts = {row["problem_id"]: tokenizer.encode(row["prompt"]) for row in found.problems}
+        gaps = {own: [], other: []}
+        for row, weight in product(found.samples, gaps):
+            prompt = prompts[row["problem_id"]]
+            expected = tiny.naive_logprobs(models[weight], prompt, row["tokens"])
+            draws = served[*prompt, *row["tokens"]]  # several blends may draw the same tokens
+            gaps[weight].append(min((drawn - expected).abs().max().item() for drawn in draws))
+        assert max(gaps[own]) < 1e-3 < 0.05 < max(gaps[other])
