@@ -22,6 +22,11 @@ def prepare(folder):
     return tiny.save(folder / "base", tiny.model(initializer_range=0.05))
 
 
+def first_shown(tokens):
+    """The hosts decode without special tokens, so a reward does not see a leading BOS."""
+    return next((token for token in tokens if token != tiny.BOS), tiny.EOS)
+
+
 def loaded(folder):
     return load_policy(RuntimeSettings(device="cpu"), str(folder)).model
 
@@ -32,7 +37,7 @@ def success_rate(folder):
     return float(logits.softmax(-1)[DIGITS].sum())
 
 
-def check_learned(base, trained):
+def check_learned(base, trained, gain=0.15):
     before, after = success_rate(base), success_rate(trained)
     print(f"success rate: {before:.3f} to {after:.3f}")
-    assert after > before + 0.15
+    assert after > before + gain

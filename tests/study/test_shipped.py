@@ -35,7 +35,8 @@ def test_the_committed_results_are_those_of_the_study_as_it_stands(path):
             own = TrainSettings.from_values(study.given | changes)
             before = own.dph_problems * own.group_size if own.dph_coef else 0
             totals |= {before + count for count in summary["arms"][arm]["by_seed"]["rollouts"]}
-        assert len(totals) == 1
+        # Groups that stop early meet their budget only on average.
+        assert max(totals) - min(totals) <= 0.01 * max(totals) * ("stopping" in path.stem)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -91,6 +91,8 @@ class Monitor:
             self.callbacks.call("on_train_begin", start)
             if not evaluated and self._evaluation_due(start):
                 self._track(self._evaluate(start), start)
+                if self._is_main and start < self.steps:
+                    self._advance("", 0, timed=False)
             yield
             self.callbacks.call("on_train_end", self._step)
 

@@ -50,8 +50,8 @@ def test_the_asynchronous_trainer(tmp_path):
     for group, *sample in json.loads((tmp_path / "samples.json").read_text()):
         groups[group].append(sample)
     whole = [group for group in groups.values() if len(group) == 8]  # TRL drops rollouts that grew stale
-    assert len(whole) >= 24
+    assert len(whole) >= 24  # of up to 120; how many are whole depends on the timing
     check_advantages(whole, pstdev)
-    digits.check_learned(base, tmp_path / "out")
+    digits.check_learned(base, tmp_path / "out", 0.05)  # LoRA leaves the small output layer as it is
     (run,) = fgrpo.report(tmp_path / "out").summary["runs"].values()
     assert all(row["focal_weight"] == pytest.approx(1 - row["success_rate"]) for row in run["metrics"][:1])

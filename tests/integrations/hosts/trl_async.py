@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import tiny
 import torch
 from datasets import Dataset
+from digits import first_shown
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
 from trl.trainer import async_grpo_trainer
@@ -89,8 +90,8 @@ def record_samples(samples):
 
     def recorded(self, examples):
         for sample in (sample for row in examples[0] for sample in row.samples):
-            first = sample["input_ids"][sample["completion_mask"] == 1][0]
-            samples.append([int(sample["group_id"]), int(first), float(sample["advantage"])])
+            first = first_shown(sample["input_ids"][sample["completion_mask"] == 1].tolist())
+            samples.append([int(sample["group_id"]), first, float(sample["advantage"])])
         return collate(self, examples)
 
     collator.torch_call = recorded
@@ -103,7 +104,7 @@ def main(folder):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.base, server.models, server.lock = str(folder / "base"), {}, threading.Lock()
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    values = {"max_steps": 12, "learning_rate": 2e-2, "save_strategy": "steps", "save_steps": 12}
+    values = {"max_steps": 30, "learning_rate": 2e-2, "save_strategy": "steps", "save_steps": 30}
     config = AsyncFGRPOConfig(
         str(folder / "out"),
         **tiny.TRL | values,

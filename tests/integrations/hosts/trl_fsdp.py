@@ -8,6 +8,7 @@ import tiny
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from datasets import Dataset
+from digits import first_shown
 
 from fgrpo.integrations.trl import FGRPOConfig, FGRPOTrainer, VerifierReward
 
@@ -28,9 +29,8 @@ def allow_fsdp_on_a_cpu():
 class Recording(FGRPOTrainer):
     def _generate_and_score_completions(self, *args, **options):
         batch = super()._generate_and_score_completions(*args, **options)
-        self.rollouts.append(
-            list(zip(batch["completion_ids"][:, 0].tolist(), batch["advantages"].tolist(), strict=True))
-        )
+        firsts = map(first_shown, batch["completion_ids"].tolist())
+        self.rollouts.append(list(zip(firsts, batch["advantages"].tolist(), strict=True)))
         return batch
 
 
