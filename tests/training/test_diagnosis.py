@@ -6,6 +6,7 @@ from digits import success_rate
 from false_alarms import alarms
 
 import fgrpo
+from fgrpo.analysis.diagnosis import find_collapse
 from fgrpo.cli.main import main
 from fgrpo.reporting import publish
 
@@ -40,6 +41,14 @@ def test_too_high_a_rate_stops_the_run_and_the_page_says_why(sums_model, tmp_pat
     assert page.index("Training has collapsed") < page.index("<h2")
     (row,) = fgrpo.report(tmp_path).summary["tables"]["training"]
     assert row["success at start (%)"] == pytest.approx(100 * metrics[0]["success_rate"])
+
+
+def test_a_collapse_is_seen_although_the_only_good_step_had_hard_problems():
+    """The figures are from SmolLM2-135M-Instruct at a rate of 1e-2."""
+    good = {"success_rate": 0.28, "truncated": 0, "entropy": 0.17, "length_mean": 10}
+    bad = {"success_rate": 0, "truncated": 1, "entropy": 3.3, "length_mean": 24}
+    rows = [{"step": step, "rollouts": 32} | row for step, row in enumerate([good, bad, bad, bad], 1)]
+    assert find_collapse(rows, {"group_size": 8, "lr": 1e-2}).step == 2
 
 
 def test_the_last_good_checkpoint_outlives_later_ones(sums_model, tmp_path, caplog):

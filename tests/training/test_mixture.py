@@ -141,6 +141,9 @@ def test_a_mix_trains_resumes_evaluates_and_recovers_with_each_sources_settings(
     fgrpo.recover(run, out=tmp_path / "recovered", k=4, weights=[0.5], temperatures=[1])
     for path in (tmp_path / "recovered").rglob("samples.jsonl"):
         check_graded_and_cut(read_rows(path), "benchmark")
+    fgrpo.recover(run, out=tmp_path / "on-sums", data=data[0], k=2, weights=[0.5], temperatures=[1])
+    fgrpo.evaluate(model=tmp_path / "on-sums/model", data=data, samples=4, out=tmp_path / "both")
+    check_graded_and_cut(read_rows(tmp_path / "both/samples.jsonl"), "benchmark")
     page = fgrpo.report(run).page.read_text()
     assert all(text in page for text in ("Success rate, words", "step 1, sums", "step 6, words"))
 

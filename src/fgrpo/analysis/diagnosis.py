@@ -3,6 +3,7 @@
 The tests count a group as one trial, since its rollouts share a problem. That errs towards silence.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import product
 from statistics import fmean
@@ -60,7 +61,10 @@ def find_collapse(rows: Sequence[Row], config: Row) -> Collapse | None:
             continue
         limit = 0 if config.get("skip_solved") else _P_ALONE  # that setting lowers the rate by design
         if now < rate / 10 and after.groups >= _LEAST_GROUPS and _symptom(before, after):
-            limit = _P_WITH_SYMPTOM
+            # A few early successes prove little, but a model that changes at a stroke and stays so does.
+            last = before._replace(rows=before.rows[-1:])
+            abrupt = all(_symptom(last, after._replace(rows=[row])) for row in after.rows)
+            limit = math.inf if abrupt and not now and last.groups >= 4 else _P_WITH_SYMPTOM
         if (p := before.p_above(after, "success_rate")) < limit:
             found.append((p, length, before, after))
     if not found:

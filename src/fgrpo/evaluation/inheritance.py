@@ -37,6 +37,8 @@ def origin_of(model: str) -> Origin | None:
         own = config.get("evaluation", config)
         sources = [*as_list(own["data"]), *as_list(own.get("eval_data"))]
         later = {key: value for key, value in found.settings.items() if value is not None} if found else {}
+        if "sources" in later:  # a recovery has those that it evaluated
+            later["sources"] = own.get("sources", {}) | later["sources"]
         found = Origin(folder, own | later, sources)
         if config["kind"] != "recovery":
             break
@@ -145,7 +147,10 @@ def _unset(
 
 
 def _listed(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key} {value!r:.100}" for key, value in values.items())
+    return ", ".join(
+        f"the settings of {' and '.join(value)}" if key == "sources" else f"{key} {value!r:.100}"
+        for key, value in values.items()
+    )
 
 
 def _is_the_runs_task(sources: Sequence[str], run: Origin) -> bool:

@@ -133,9 +133,7 @@ def figure(section: Section, styles: Mapping[str, Style], base: str) -> Figure:
     panels = [Panel("pass@k, with 95% intervals", "k", "%", lambda axes: draw(axes, scores))]
     legend = [(label, styles[label] | {"marker": ""}) for label in scores]
     if differences:
-        panels.append(
-            Panel(f"Change from {base}, with a 95% band", "k", "points", draw_changes)
-        )
+        panels.append(Panel(f"Change from {base}, with a 95% band", "k", "points", draw_changes))
     if crossovers:
         legend.append((f"below {base} from this k on", {"color": COLOURS[0], "linestyle": "dotted"}))
     return Figure("pass@k against k", panels, legend, section.name)

@@ -182,9 +182,11 @@ def test_shards_from_elsewhere_load_after_the_command_that_we_print(lora, tmp_pa
         loaded(copy)
     _, *arguments = shlex.split(str(refusal.value).splitlines()[-1])
     subprocess.run([sys.executable, *arguments], check=True, timeout=300)
-    # The merger rounds the weights to bfloat16.
-    assert success_rate(copy) == pytest.approx(success_rate(lora.export), abs=5e-3)
-    assert abs(success_rate(copy) - success_rate(lora.export.parent / "base")) > 0.02
+    tokens = torch.tensor([tiny.tokenizer().encode("7+8=")])
+    folders = copy, lora.export, lora.export.parent / "base"
+    merged, trained, base = (loaded(folder)(tokens).logits for folder in folders)
+    assert (merged - trained).abs().max() < 0.03  # the merger rounds the weights to bfloat16
+    assert (merged - base).abs().max() > 0.1
 
 
 def test_eval_takes_the_checkpoints_with_the_runs_settings(run, tmp_path):
