@@ -118,6 +118,7 @@ def test_score_report_and_load(tmp_path, caplog):
     assert "25.0" in fgrpo.report(results).page.read_text()
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_objects(tmp_path):
     summary = fgrpo.sweep(
         **{

@@ -36,7 +36,11 @@ def test_a_suite_weighs_benchmarks_equally():
 def test_intervals_cover_the_truth_about_95_times_in_100(case):
     scores, changes, band = np.split(coverage(*case), [3, 6])
     assert [scores.mean(), changes.mean()] == pytest.approx([0.95] * 2, abs=0.04)
-    assert band.item() == pytest.approx(0.95, abs=0.06)  # one case a trial, where the others have three
+    assert band.item() >= 0.92
+
+
+def test_the_band_holds_on_few_problems_that_are_nearly_all_solved():
+    assert coverage("mixed", 30, 100, 1, None)[-1] >= 0.95
 
 
 def test_on_many_problems_the_bootstrap_agrees_with_the_t_test():

@@ -89,6 +89,7 @@ def test_temporal_sampling_against_enumeration():
         assert found[0, k - 1] == pytest.approx(fmean(any(map(any, draw)) for draw in draws))
 
 
+@pytest.mark.slow
 def test_checkpoints_with_temporal_sampling(run, tmp_path, capsys):
     flags = f"eval --model {run}/warmup {run} --data maze:7 --limit 8 --exact --temporal-sampling"
     main([*flags.split(), "--temperatures", "0.5", "--out", str(tmp_path), "--json"])

@@ -84,6 +84,7 @@ def own_rule(logprobs, lengths):
     return logprobs / lengths
 
 
+@pytest.mark.slow
 def test_our_verifiers_work_in_the_rollout_process():
     reward = VerifierReward("math", verifier_workers=0)
     assert scored([reward], focal_gamma=1)[1]["focal/weight"] == [0.75, 1]

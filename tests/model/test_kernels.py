@@ -98,6 +98,7 @@ def test_bfloat16_is_as_close_to_float32_as_autocast_is(kind):
 
 @onednn
 @pytest.mark.parametrize(("began", "resumed"), [("onednn", "onednn"), ("default", "default")])
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_backend_on_another_processor(
     tmp_path, monkeypatch, model_folder, sums, began, resumed
 ):

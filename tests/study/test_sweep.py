@@ -184,6 +184,7 @@ def test_temperatures_are_added_to_a_stored_study_and_stay_exact(swept, capsys):
     assert f"(T = {chosen})" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_sampled_temperatures_use_the_runs_prompts_and_verifier(tmp_path, model_folder, sums):
     job = {
         "model": model_folder,

@@ -74,6 +74,7 @@ def test_what_is_saved_evaluated_and_blended_is_what_was_trained(job, other_sums
         assert math.log(row["success"]) == pytest.approx(logprob, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_server_samples_from_the_rounded_base(job, other_sums, tmp_path):
     vllm = {"engine": "vllm", "vllm_command": COMMAND}
     run = fgrpo.train(

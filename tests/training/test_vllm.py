@@ -128,6 +128,7 @@ def test_settings_that_need_vllm_say_so(train):
             train(**changes)
 
 
+@pytest.mark.slow
 def test_a_run_survives_its_servers_death(train, tmp_path):
     own = {"endpoint": None, "engine": "vllm", "vllm_command": COMMAND}
     with pytest.raises(fgrpo.FgrpoError, match="no room for the KV cache"):

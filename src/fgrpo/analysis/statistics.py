@@ -77,6 +77,8 @@ def paired_bootstrap(
     means = []
     for values in differences:
         extreme = np.abs(values).max(0)
+        if all_k_at_once:  # where nearly every problem is solved, the differences seen at some k are all tiny
+            extreme = np.full_like(extreme, extreme.max())
         extreme = np.where(extreme > 0, extreme, 1)
         rows = np.vstack([values, extreme, -extreme])
         prior = np.r_[np.ones(len(values)), [_UNSEEN / len(differences)] * 2]

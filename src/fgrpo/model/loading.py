@@ -16,9 +16,10 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file, logging
 
+from fgrpo.data.stop_tokens import find_stop_tokens
 from fgrpo.errors import InputError, describe_error, explain_out_of_memory
 from fgrpo.model import multimodal, quantization
-from fgrpo.model.policy import Policy, find_stop_tokens
+from fgrpo.model.policy import Policy
 from fgrpo.model.settings import PolicySettings, RuntimeSettings
 from fgrpo.model.source import model_source, owning_run, refuse_unfinished_run
 from fgrpo.runtime.distributed import distributed_from_env

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from fgrpo.data.stop_tokens import end_of_turn
 from fgrpo.model import multimodal
 from fgrpo.model.loading import load_rounded, stored_adapter, without_progress_bars
-from fgrpo.model.policy import Policy, end_of_turn
+from fgrpo.model.policy import Policy
 from fgrpo.model.quantization import write_record
 
 

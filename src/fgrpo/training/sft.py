@@ -10,11 +10,12 @@ import numpy as np
 
 from fgrpo.data.columns import Columns, cell
 from fgrpo.data.problem import Problem, ProblemSet
+from fgrpo.data.stop_tokens import end_of_turn
 from fgrpo.errors import InputError, explain_out_of_memory
 from fgrpo.model.attention import PromptGroup
 from fgrpo.model.kernels import training_kernels
 from fgrpo.model.logprobs import micro_batches, token_logprobs
-from fgrpo.model.policy import Policy, end_of_turn
+from fgrpo.model.policy import Policy
 from fgrpo.model.prompts import PromptRenderer
 from fgrpo.rollout.settings import SeedPurpose
 from fgrpo.runtime.distributed import Distributed
