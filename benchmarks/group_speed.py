@@ -21,7 +21,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     given = parser.parse_args()
     job = {"model": given.model, "algorithm": "recommended", "steps": given.steps, "sft_steps": 0, "lr": 0}
-    job |= {"eval_limit": 1, "eval_every": 0, "eval_at_start": False, "save_every": 0}
+    job |= {
+        "eval_limit": 1,
+        "eval_every": 0,
+        "eval_at_start": False,
+        "save_every": 0,
+        "negligible_weight": 0.05,
+    }
     budget = resolve_settings(given.recipe, {}, resume=False).batch_rollouts
     arms = {"groups of 8": {}, "the same without roulette": {"negligible_weight": 0}} | {
         f"max_successes {most}": {"max_successes": most, "group_size": 32, "rollouts_per_step": budget}

@@ -17,7 +17,7 @@ KILLS = Path(__file__).parents[1] / "benchmarks/kills.py"
 @pytest.mark.parametrize(
     ("name", "train", "evaluate", "sweep"),
     [
-        ("KILL", 2, 1, 0),
+        ("KILL", 1, 0, 0),
         pytest.param("KILL", 5, 3, 0, marks=pytest.mark.slow),
         pytest.param("KILL", 0, 0, 2, marks=pytest.mark.slow),
         pytest.param("TERM", 3, 2, 2, marks=pytest.mark.slow),
@@ -31,6 +31,7 @@ def test_work_that_was_stopped_ends_as_if_unbroken(name, train, evaluate, sweep)
     assert sum(count["kills"] for count in json.loads(done.stdout).values()) == train + evaluate + sweep
 
 
+@pytest.mark.slow
 def test_a_worker_deep_in_a_power_does_not_outlive_a_killed_parent(tmp_path):
     (tmp_path / "v.py").write_text(
         "import os\ndef stuck(completion):\n"

@@ -58,6 +58,7 @@ def train(clock: Clock, workload: Workload) -> None:
             steps=10**6,
             save_every=0,
             eval_every=0,
+            holdout=0,  # the peer trains on every problem
         )
 
 

@@ -120,6 +120,7 @@ def counts(model, **settings):
     return found["problems"], found["left_out"], Path(str(config("e", "verifier")[0])).name
 
 
+@pytest.mark.slow
 def test_a_link_a_blend_and_a_recovery_know_their_run_wherever_it_is(train, model_folder, sums, other_sums):
     Path("both.jsonl").write_text(sums.read_text() + other_sums.read_text())
     train()

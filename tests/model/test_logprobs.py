@@ -138,6 +138,7 @@ def kept_for_backward(policy, batch, recompute):
         return token_logprobs(policy, batch).logprobs, sizes
 
 
+@pytest.mark.slow
 def test_8k_completions_use_the_fused_kernel_and_nothing_quadratic():
     changes = {"max_position_embeddings": 9000, "num_attention_heads": 2, "num_key_value_heads": 1}
     policy, model = tiny.policy(longest=9000, **changes), tiny.model(**changes)

@@ -25,7 +25,7 @@ def starts_low(completion):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """The learning rate is so high that training does harm."""
-    sizes = {"sft_steps": 60, "sft_batch_size": 16, "steps": 4, "eval_limit": 40}
+    sizes = {"sft_steps": 60, "sft_batch_size": 16, "steps": 4, "eval_limit": 40, "stop_on_collapse": False}
     return fgrpo.train(
         model="maze:small", data="maze:7", lr=5e-3, out=tmp_path_factory.mktemp("run"), **sizes
     )
@@ -166,6 +166,7 @@ def test_the_search_drops_losers_and_chooses_as_the_exhaustive_one(run, tmp_path
 
 
 @pytest.mark.parametrize("engine", ["local", "vllm"])
+@pytest.mark.slow
 def test_a_lora_run_is_blended_by_scaling_its_adapter(
     model_folder, sums, other_sums, tmp_path, engine, monkeypatch
 ):

@@ -246,6 +246,7 @@ class Dice:
         return "", float(self.roll < 0.5), True
 
 
+@pytest.mark.slow
 def test_an_environment_repeats_with_the_seed_and_is_made_only_as_often_as_a_step_needs(
     model_folder, sums, tmp_path
 ):

@@ -51,6 +51,7 @@ class Hub(BaseHTTPRequestHandler):
         """Kept quiet."""
 
 
+@pytest.mark.slow
 def test_each_cause_gets_its_own_advice(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

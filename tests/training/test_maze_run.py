@@ -67,6 +67,7 @@ def test_exact_pass_at_1_is_what_sampling_and_the_verifier_find(warmed, tmp_path
 
 
 @pytest.mark.parametrize("model", ["maze:small", "maze:paper"])
+@pytest.mark.slow
 def test_resuming_keeps_the_warm_up(tmp_path, model):
     settings = {
         "model": model,

@@ -79,6 +79,7 @@ def test_roulette_keeps_the_mean_and_leaves_out_most_light_groups():
 @pytest.fixture
 def job(model_folder, sums):
     sizes = {"group_size": 16, "max_successes": 1, "rollouts_per_step": 48, "max_new_tokens": 3, "lr": 3e-3}
+    sizes["negligible_weight"] = 0.3
     return sizes | {
         "model": model_folder,
         "data": sums,

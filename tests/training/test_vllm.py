@@ -159,6 +159,7 @@ def test_two_ranks_share_one_server_and_learn_what_one_does(train, model_folder,
         assert [row[name] for row in two] == pytest.approx([row[name] for row in one], rel=1e-2, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_evaluation_of_a_run_or_adapter_equals_the_local_one(train, server, sums, tmp_path):
     full, lora = train("full").out, train("lora", lora_rank=2, lr=0.1).out / "adapter"
 
@@ -241,6 +242,7 @@ def test_checksums_of_fused_layers_and_of_a_sharded_server(model_folder):
         check.check({"w": "3"}, {"dp0:tp0:w": "e", "dp0:tp1:w": "f", "dp1:tp0:w": "d"})
 
 
+@pytest.mark.slow
 def test_an_environment_trains_and_evaluates_through_the_server(train, server, sums, tmp_path):
     turns = {"environment_factory": tiny.Echo, "max_new_tokens": 40, "endpoint": server.url}
     run = train(verifier=None, steps=2, lr=1e-3, **turns)

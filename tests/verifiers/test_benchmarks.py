@@ -96,6 +96,7 @@ def test_ifeval_loose_forgives_a_preamble_and_thinking_is_not_graded():
     assert (preamble.scores["instructions_strict"], preamble.scores["instructions_loose"]) == (1, 2)
 
 
+@pytest.mark.slow
 def test_language_detection_does_not_waver_on_ambiguous_text():
     def detected():
         return tuple(name for name in _detectors().langlist if in_language("ok no si ja", name))

@@ -94,7 +94,8 @@ def recover(trained: str | PathLike[str], *, dry_run: bool = False, **settings: 
     resolved = with_limit(resolved, problems, [resolved.model])
     if options.k > (largest := EXACT_UP_TO if resolved.exact else resolved.samples):
         raise InputError(f"k is {options.k}, but with these samples it goes up to {largest}.")
-    validation, reported = _split(problems, options.validation)
+    split_left_out = bool(stored and stored.get("split_left_out"))
+    validation, reported = _split(problems, options.validation, split_left_out)
     points = len(search_points(options, resolved.temperature))
     items = [
         evaluation_item(resolved, validation, points, f"searching {counted(points, 'candidate')}"),
@@ -137,6 +138,7 @@ def recover(trained: str | PathLike[str], *, dry_run: bool = False, **settings: 
             _forget_stale_trials(folder, stored, measured_with, resolved)
         config = measured_with | {
             "scales_adapter": adapter is not None,
+            "split_left_out": split_left_out,
             "run": run and str(run.path),
             "search": options.model_dump() | {"base_model": base},
         }
@@ -253,11 +255,13 @@ def _exported_held_out(run: RunFolder, settings: TrainSettings) -> Problems:
     return Problems({name: distinct(problems)}, data.longest_completion)
 
 
-def _split(problems: Problems, validation: int | None) -> tuple[Problems, Problems]:
+def _split(problems: Problems, validation: int | None, left_out: bool) -> tuple[Problems, Problems]:
+    """Unless `left_out`, only problems that can be scored count towards either side."""
     searched, reported = {}, {}
     for name, listed in problems.benchmarks.items():
         keys = [digest(problem.key or problem.id) for problem in listed]
-        chosen = set(split_keys(set(keys), validation or max(1, len(set(keys)) // 2)).validation)
+        among = {key for problem, key in zip(listed, keys, strict=True) if left_out or not problem.fault}
+        chosen = set(split_keys(among, validation or max(1, len(among) // 2)).validation)
         searched[name] = [problem for problem, key in zip(listed, keys, strict=True) if key in chosen]
         reported[name] = [problem for problem, key in zip(listed, keys, strict=True) if key not in chosen]
     return problems._replace(benchmarks=searched), problems._replace(benchmarks=reported)

@@ -68,8 +68,7 @@ def _run(config: Config) -> Config:
     generated = re.fullmatch(r"(?:[\w-]+=)?(?:maze|reasoning-gym)(?::[^@]*)?", str(config.get("eval_data")))
     if generated and "extract_gold" not in config:
         config["eval_data"] += "@train"
-    unrecorded = {"weights": None, "code": None, "matmul_backend_used": "default", "negligible_weight": 0.0}
-    return unrecorded | _problems_and_grading(config)
+    return {"weights": None, "code": None, "matmul_backend_used": "default"} | _problems_and_grading(config)
 
 
 def _evaluation(config: Config) -> Config:
@@ -91,7 +90,7 @@ def _recovery(config: Config, folder: Path) -> Config:
         evaluation["max_new_tokens"] = yaml.safe_load(path.read_bytes())["max_new_tokens"]
     search = config["search"] | {"exhaustive": True}
     measured_with = {"grader_version": 2, "rounded_to": None, "scales_adapter": False}
-    return config | {"evaluation": evaluation, "search": search} | measured_with
+    return config | {"evaluation": evaluation, "search": search, "split_left_out": True} | measured_with
 
 
 def _study(config: Config) -> Config:

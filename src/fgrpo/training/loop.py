@@ -114,7 +114,8 @@ class Trainer:
 
     def _thin(self, batch: list[ScoredGroup], step: int) -> list[ScoredGroup]:
         settings, objective = self.settings, self.learner.objective
-        if objective.kl_coef or objective.entropy_coef:  # every group needs a gradient pass anyway
+        # With either of these terms, every group needs a gradient pass anyway.
+        if not settings.negligible_weight or objective.kl_coef or objective.entropy_coef:
             return batch
         rng = np.random.default_rng((settings.seed, SeedPurpose.ROULETTE, step))
         return russian_roulette(batch, settings.negligible_weight, rng)

@@ -51,7 +51,7 @@ class RunSettings(Settings):
     """Stop sampling a group once it has this many correct rollouts, so that hard problems get more."""
     rollouts_per_step: Annotated[int | None, Affects.LEARNING] = Field(None, ge=2)
     """With max_successes, a step's mean number of rollouts. The default is prompts_per_step x group_size."""
-    negligible_weight: Annotated[float, Affects.LEARNING] = Field(0.05, ge=0, le=1)
+    negligible_weight: Annotated[float, Affects.LEARNING] = Field(0.0, ge=0, le=1)
     """Groups below this share of the batch's largest weight are trained on at random, without bias."""
     updates_per_step: Annotated[int, Affects.LEARNING] = Field(1, ge=1)
     """Mini-batch updates per batch. Clipping acts from the second on, so DAPO, CISPO and GSPO take 4."""

@@ -49,12 +49,7 @@ EXPORTED = {
     "data_weights",
     *ToolSettings.model_fields,
 }
-_ONE_VALUE = (
-    "chat",
-    "dtype",
-    "simko",
-    "negligible_weight",
-)  # a recipe may spell out what verl does anyway; see the rules below
+_ONE_VALUE = ("chat", "dtype", "simko")  # a recipe may spell out what verl does anyway; see the rules below
 
 _AGGREGATIONS = {
     "token_mean": "token-mean",
