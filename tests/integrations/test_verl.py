@@ -310,6 +310,29 @@ def test_the_verifiers_decision_needs_the_queue():
         verl_advantages(REWARDS, focal_reward="acc")
 
 
+def test_a_rule_of_correctness_finds_each_rows_verdict_in_the_queue(monkeypatch):
+    """A format bonus of 1 gives a wrong rollout the reward of a correct one."""
+    import transfer_queue
+
+    from fgrpo.integrations.verl import compute_advantage
+
+    rollouts = [(1, 1.0, 2), (0, 1.0, 3), (1, 2.0, 3), (0, 0.0, 1), (1, 1.0, 4), (0, 1.0, 4)]
+    correct, rewards, lengths = (torch.tensor(column) for column in zip(*rollouts, strict=True))
+    mask = (torch.arange(4) < lengths[:, None]).long()
+    scores = rewards[:, None] * (torch.arange(4) == lengths[:, None] - 1)
+    order = [5, 1, 3, 0, 4, 2]
+    extra = [{"reward_extra_info": {"acc": int(correct[row])}} for row in order]
+    fields = {"rm_scores": scores[order], "response_mask": mask[order], "extra_fields": extra}
+    tags = {f"a_{row}_0": {"global_steps": 1} for row in order}
+    monkeypatch.setattr(transfer_queue, "get_client", lambda: None)
+    monkeypatch.setattr(transfer_queue, "kv_list", lambda _: {"train": tags})
+    monkeypatch.setattr(transfer_queue, "kv_batch_get", lambda *_, **__: fields)
+    config = {"focal_advantage": "maxrl", "focal_reward": "acc"}
+    found, _ = compute_advantage(scores, mask, np.array(["a"] * 6, object), config)
+    # MaxRL gives 1 and -1, and the bonus is centred on each side. The last two rows are alike.
+    assert found[:, 0].tolist() == pytest.approx([2 / 3, -2 / 3, 5 / 3, -5 / 3, 0, 0], abs=1e-4)
+
+
 def test_the_script_names_what_is_wrong_before_it_starts_verl(tmp_path, problems):
     values = {"out": tmp_path / "out", "model": "a/b", "data": problems, "verifier_workers": 0}
     script = export_to_verl(resolve_settings(None, values, False))

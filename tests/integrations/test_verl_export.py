@@ -85,10 +85,11 @@ def test_refusals_leave_nothing(export, tmp_path, model_folder, capsys, flags, m
     assert not (tmp_path / "out").exists()
 
 
-def test_shaping_rewards_leave_correctness_to_the_verifier(export, tmp_path):
+@pytest.mark.parametrize("algorithm", ["fgrpo", "recommended"])
+def test_shaping_rewards_leave_correctness_to_the_verifier(algorithm, export, tmp_path):
     (tmp_path / "r.py").write_text("def short(completion):\n    return -len(completion)")
     assert "focal_reward" not in (export("") / "run.sh").read_text()
-    script = (export(f"--rewards {tmp_path}/r.py:short=0.25") / "run.sh").read_text()
+    script = (export(f"--algorithm {algorithm} --rewards {tmp_path}/r.py:short=0.25") / "run.sh").read_text()
     assert "+algorithm.focal_reward=acc" in script
     assert f'reward_kwargs.rewards=["{tmp_path}/r.py:short=0.25"]' in script
 

@@ -9,8 +9,10 @@ from scipy import stats
 import fgrpo
 from fgrpo.analysis.statistics import mean_over_seeds
 from fgrpo.cli.main import main
+from fgrpo.evaluation.summary import is_complete
 from fgrpo.storage.files import read_rows
 from fgrpo.study.settings import read_study
+from fgrpo.training.run import run_training
 from fgrpo.training.settings import TrainSettings
 
 ROOT = Path(__file__).parents[2]
@@ -163,6 +165,14 @@ def test_a_file_needs_held_out_problems_whatever_its_name(tmp_path, data):
     (tmp_path / "s.yaml").write_text(f"model: m\ndata: {data}\nout: o\narms: {{a: }}")
     with pytest.raises(fgrpo.InputError, match="needs held-out problems"):
         read_study(tmp_path / "s.yaml", {})
+
+
+def test_a_runs_one_pass_gives_the_scores_of_an_evaluation_at_each_temperature(tmp_path):
+    job = {"model": "maze:small", "data": "maze:5", "eval_limit": 4, "steps": 1, "eval_at_start": False}
+    run = run_training(TrainSettings.from_values(job | {"out": str(tmp_path / "run")}), False, (), [0.5])
+    assert is_complete(stored := run.out / "heldout/latest/temperature-0.5")
+    fgrpo.evaluate(model=run.model, data="maze:5", limit=4, exact=True, temperature=0.5, out=tmp_path / "e")
+    assert successes(stored) == pytest.approx(successes(tmp_path / "e"), rel=1e-4, abs=0)
 
 
 @pytest.mark.slow

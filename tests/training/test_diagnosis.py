@@ -1,5 +1,7 @@
 """A collapse and an exploited verifier, in real runs of a tiny model and in simulated healthy ones."""
 
+from contextlib import nullcontext
+
 import pytest
 import tiny
 from digits import success_rate
@@ -51,12 +53,28 @@ def test_a_collapse_is_seen_although_the_only_good_step_had_hard_problems():
     assert find_collapse(rows, {"group_size": 8, "lr": 1e-2}).step == 2
 
 
-def test_the_last_good_checkpoint_outlives_later_ones(sums_model, tmp_path, caplog):
-    class Breaks:
-        def on_step_begin(self, args, state, control, optimizer, **_):
-            if state.global_step == 5:
-                optimizer.param_groups[0]["lr"] = 2.0
+class Breaks:
+    def on_step_begin(self, args, state, control, optimizer, **_):
+        if state.global_step == 5:
+            optimizer.param_groups[0]["lr"] = 2.0
 
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_run_that_ends_as_it_begins_to_collapse_keeps_the_good_checkpoint(
+    interrupted, sums_model, tmp_path
+):
+    class Interrupts:
+        def on_step_end(self, args, state, control, **_):
+            if interrupted and state.global_step == 7:
+                raise KeyboardInterrupt
+
+    job = sums_model | {"out": tmp_path, "steps": 7, "save_every": 1, "keep_checkpoints": 1}
+    with pytest.raises(KeyboardInterrupt) if interrupted else nullcontext():
+        fgrpo.train(**job, callbacks=[Breaks, Interrupts])
+    assert success_rate(min(tmp_path.glob("checkpoints/step-*"))) > 0.9
+
+
+def test_the_last_good_checkpoint_outlives_later_ones(sums_model, tmp_path, caplog):
     job = sums_model | {
         "out": tmp_path,
         "steps": 30,

@@ -16,7 +16,7 @@ from fgrpo.integrations._advantages import HostBatch, HostEstimator, host_settin
 from fgrpo.objective.settings import ObjectiveSettings
 from fgrpo.rollout.collector import Group
 from fgrpo.rollout.rollout import Rollout
-from fgrpo.rollout.stopping import EarlyStopping
+from fgrpo.rollout.stopping import EarlyStopping, group_sizes
 from fgrpo.storage.files import read_rows
 from fgrpo.training.learner import ScoredGroup, russian_roulette
 from fgrpo.verifiers.verdict import Verdict
@@ -30,11 +30,11 @@ def group(correct, rewards=None):
     return Group(None, None, [ROLLOUT] * len(verdicts), verdicts)
 
 
-def endings(most, cap):
+def endings(most, cap, growth):
     """Every list of answers with which a group can end."""
     found = set()
     for answers in product(range(3), repeat=cap):
-        rule, size = EarlyStopping(range(cap), most, {}, spare=1.0), 0
+        rule, size = EarlyStopping(range(cap), most, {}, group_sizes(most, cap, growth)), 0
         while batch := rule.next_batch():
             rule.observe(batch, [CORRECT[answers[index]] for index in batch])
             size += len(batch)
@@ -42,7 +42,29 @@ def endings(most, cap):
     return sorted(found)
 
 
-@pytest.mark.parametrize("most", [1, 2])
+@pytest.mark.parametrize(
+    ("most", "cap", "growth", "sizes"),
+    [
+        (1, 32, 8, (4, 32)),
+        (1, 32, 2, (2, 4, 8, 16, 32)),
+        (2, 32, 2, (4, 8, 16, 32)),
+        (1, 128, 8, (2, 16, 128)),
+        (2, 16, 8, (4, 16)),
+        (1, 20, 3, (3, 7, 20)),
+        (2, 3, 8, (3,)),
+    ],
+)
+def test_a_group_stops_at_the_first_size_that_has_enough_successes(most, cap, growth, sizes):
+    assert group_sizes(most, cap, growth) == sizes
+    for correct in (np.random.default_rng(0).random((200, cap)) < 2 / cap).tolist():
+        rule, drawn = EarlyStopping(range(cap), most, {}, sizes), []
+        while batch := rule.next_batch():
+            rule.observe(batch, [correct[index] for index in batch])
+            drawn += batch
+        assert drawn == [*range(next((size for size in sizes if sum(correct[:size]) >= most), cap))]
+
+
+@pytest.mark.parametrize(("most", "growth"), [(1, 2), (1, 8), (2, 8)])
 @pytest.mark.parametrize(
     ("settings", "weight"),
     [
@@ -51,9 +73,9 @@ def endings(most, cap):
         ({"algorithm": "grpo"}, lambda rate, n: math.sqrt(rate * (1 - rate) * (n - 1) / n)),
     ],
 )
-def test_the_expected_gradient_is_a_multiple_of_the_success_rates(most, settings, weight):
+def test_the_expected_gradient_is_a_multiple_of_the_success_rates(most, growth, settings, weight):
     """Stopping favours neither the common correct answer nor the rare one."""
-    groups = endings(most, cap=6)
+    groups = endings(most, 6, growth)
     chances = np.array([PROBS[list(answers)].prod() for answers in groups])
     scored = tiny.scored([group([CORRECT[a] for a in g]) for g in groups], ObjectiveSettings(**settings), 1)
     mean_size = np.mean([len(answers) for answers in groups])  # the loss divides by it
@@ -105,7 +127,7 @@ def test_with_vllm_the_first_batches_are_sampled_ahead(job, model_folder, tmp_pa
         run = fgrpo.train(**job, steps=4, out=tmp_path / "run", endpoint=server.url, max_staleness=1)
         server.shutdown()
     assert [row["staleness"] for row in run.metrics] == [0, 1, 1, 1]
-    assert all(row["problems"] < row["rollouts"] < 16 * row["problems"] for row in run.metrics)
+    assert 2 < sum(row["rollouts"] for row in run.metrics) / sum(row["problems"] for row in run.metrics) < 16
 
 
 @pytest.mark.parametrize("rule", ["recommended", "maxrl", "pass_at_k", "w_reinforce"])

@@ -47,10 +47,16 @@ def compute_advantage(
     own = advantages.gather(1, response_mask.int().argmax(1, keepdim=True))[:, 0]
     name, log_file = config.get("focal_reward"), config.get("focal_log")
     queued = _queued(index) if name or log_file else None
-    # The queue gives each group's count of correct rollouts, which is all that the weight needs.
-    correct = _correct(queued, index, name) if name and "correct" not in estimator.inputs else None
+    # The weight needs only each group's count of correct rollouts, but some rules need each row's verdict.
+    by_row = "correct" in estimator.inputs
+    known = name and not (by_row and config.get("use_kl_in_reward"))
+    marks = torch.stack([groups, token_level_rewards.sum(-1).double(), lengths], 1).cpu()
+    correct = _correct(queued, index, marks[:, 1:].tolist(), name) if known else None
     batch = HostBatch(own, groups, rewards, rewards, lengths.clamp(min=1), correct=correct)
     weighted, metrics = estimator(batch)
+    if known and by_row:  # rows that cannot be told apart share their advantages
+        alike = marks.unique(dim=0, return_inverse=True)[1].to(weighted.device)
+        weighted = weighted.scatter_reduce(0, alike, weighted, "mean", include_self=False)[alike]
     if metrics:
         log.info("focal/success_rate:%.4f - focal/weight:%.4f", metrics["success_rate"], metrics["weight"])
     if metrics and log_file and queued:
@@ -59,9 +65,15 @@ def compute_advantage(
     return advantages, advantages
 
 
+class _Result(NamedTuple):
+    reward: float
+    length: int
+    returned: Mapping[str, Any]  # by the reward function
+
+
 class _Queued(NamedTuple):
     step: int
-    results: dict[str, list[Mapping[str, Any]]]  # what the reward function returned, by uid
+    results: dict[str, list[_Result]]  # by uid
 
 
 def _queued(uids: Sequence[str]) -> _Queued | None:
@@ -76,19 +88,24 @@ def _queued(uids: Sequence[str]) -> _Queued | None:
     tags = transfer_queue.kv_list("train")["train"]
     # A rollout's key is UID_SESSION_OUTPUT, and a prompt's is the bare uid.
     keys = [key for key in tags if key not in wanted and key.rsplit("_", 2)[0] in wanted]
-    fields = transfer_queue.kv_batch_get(keys, "train", select_fields=["extra_fields"])["extra_fields"]
+    names = ["rm_scores", "response_mask", "extra_fields"]
+    fields = transfer_queue.kv_batch_get(keys, "train", select_fields=names)
     results = defaultdict(list)
-    for key, extra in zip(keys, fields, strict=True):
-        results[key.rsplit("_", 2)[0]].append(getattr(extra, "data", extra).get("reward_extra_info", {}))
+    for key, scores, mask, extra in zip(keys, *(fields[name] for name in names), strict=True):
+        returned = getattr(extra, "data", extra).get("reward_extra_info", {})
+        results[key.rsplit("_", 2)[0]].append(_Result(float(scores.sum()), int(mask.sum()), returned))
     return _Queued(max(int(tags[key]["global_steps"]) for key in keys), results)
 
 
-def _correct(queued: _Queued | None, uids: Sequence[str], name: str) -> Tensor:
-    """Return each group's verdicts in that group's rows, though not in the order of the rows."""
+def _correct(queued: _Queued | None, uids: Sequence[str], marks: list[list[float]], name: str) -> Tensor:
+    """Return each row's verdict. verl does not say which rollout a row is, so its reward and length must."""
     if queued is None:
         raise InputError("focal_reward needs verl's default trainer, which trainer.use_v1=False turns off.")
     left = {uid: list(results) for uid, results in queued.results.items()}
-    values = [left[uid].pop().get(name) for uid in uids]
+    values = []
+    for uid, (reward, length) in zip(uids, marks, strict=True):
+        distances = [(abs(result.reward - reward), abs(result.length - length)) for result in left[uid]]
+        values.append(left[uid].pop(distances.index(min(distances))).returned.get(name))
     if not set(values) <= {0, 1}:
         raise InputError(
             f"focal_reward is {name!r}, so the reward function must return a dict in which that is 0 or 1."

@@ -168,6 +168,8 @@ class ObjectiveSettings(Settings):
     """DPH-RL: how many problems the starting model is sampled on before the first step."""
     dph_success_rate: Annotated[float, Affects.LEARNING] = Field(0.75, gt=0, le=1)
     """DPH-RL: a problem with at least this success rate is kept by the forward KL, and left out of RL."""
+    replay_coef: Annotated[float, Affects.LEARNING] = Field(0.0, ge=0)
+    """Weight of the NLL of earlier correct rollouts, in which a problem's distinct ones count alike."""
 
     @model_validator(mode="after")
     def _defaults_of_the_algorithm(self) -> Self:
@@ -226,10 +228,12 @@ class ObjectiveSettings(Settings):
         return f"{focal}{name} with the focal weight at gamma {gamma}.{details}"
 
     def _departures(self) -> list[str]:
+        own_rule = self.advantage not in (None, PRESETS[self.algorithm].advantage)
         sentences = {
-            f"The advantage rule is {self.advantage}.": self.advantage,
+            f"The advantage rule is {self.advantage}.": own_rule,
             "The loss has SimKO's changes.": self.simko,
             "The loss has DPH-RL's forward KL.": self.dph_coef,
+            "Correct rollouts are replayed.": self.replay_coef,
         }
         return [sentence for sentence, holds in sentences.items() if holds]
 

@@ -1,5 +1,6 @@
-"""What a method adds to the policy loss, behind one interface. SimKO is here, and DPH-RL in `training`."""
+"""What a method adds to the policy loss, behind one interface. SimKO is here, the others in `training`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +33,9 @@ class LossTerm:
 
     def prepare(self, collector: Any, step: int) -> None:
         """Draw or read what the term needs, before the run continues after `step`."""
+
+    def on_batch(self, groups: Sequence[Any], step: int) -> None:
+        """See the graded groups that a step is about to train on."""
 
     def adjust(self, tokens: LossInputs) -> LossInputs:
         """Return the log-probabilities and advantages that the surrogate trains on."""

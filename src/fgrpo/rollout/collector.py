@@ -13,7 +13,7 @@ from fgrpo.errors import FgrpoError
 from fgrpo.model.conversation import Prompt
 from fgrpo.rollout.rollout import Rollout
 from fgrpo.rollout.sampler import Request, Sampler
-from fgrpo.rollout.stopping import SPARE, EarlyStopping
+from fgrpo.rollout.stopping import EarlyStopping
 from fgrpo.rollout.tools.turns import Episode, Turns, as_group
 from fgrpo.runtime.distributed import SINGLE_PROCESS, Distributed
 from fgrpo.verifiers.extraction.reply import opens_thinking
@@ -34,11 +34,11 @@ class GroupRequest(NamedTuple):
     max_successes: int | None = None  # sampling stops at this many correct rollouts, or with the indices
     known: Mapping[int, bool] | None = None  # with that, whether each rollout from earlier work is correct
     may_follow: int = 0  # as in a sampler's `Request`
-    spare: float = SPARE  # as in `EarlyStopping`
+    sizes: Sequence[int] = ()  # as in `EarlyStopping`
 
     def stopping(self) -> EarlyStopping | None:
         most = self.max_successes
-        return EarlyStopping(self.indices, most, self.known or {}, self.spare) if most else None
+        return EarlyStopping(self.indices, most, self.known or {}, self.sizes) if most else None
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class SeedPurpose(IntEnum):
     DEMONSTRATIONS = 5
     ANCHORS = 6
     ROULETTE = 7
+    REPLAY = 8
 
 
 class SamplingSettings(Settings):

@@ -3,7 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 
-SPARE = 0.25  # the most that is drawn beyond what the rule needs, as a share of that
+_SPARE = 0.25  # the most that is drawn beyond what the rule needs, as a share of that
+
+
+def group_sizes(max_successes: int, group_size: int, growth: float) -> tuple[int, ...]:
+    """Return the sizes at which a training group may stop. Each is `growth` times the one before it."""
+    least, sizes = 2 * max_successes, [group_size]
+    while (size := math.ceil(group_size / growth ** len(sizes))) >= least and size < sizes[0]:
+        sizes.insert(0, size)
+    return (least, group_size) if len(sizes) == 1 and least < group_size else tuple(sizes)
 
 
 class EarlyStopping:
@@ -13,11 +21,14 @@ class EarlyStopping:
     """
 
     def __init__(
-        self, indices: Sequence[int], max_successes: int, known: Mapping[int, bool], spare: float = SPARE
+        self, indices: Sequence[int], max_successes: int, known: Mapping[int, bool], sizes: Sequence[int] = ()
     ) -> None:
-        """`indices` may be drawn, and `known` says which of those that were drawn earlier are correct."""
+        """`indices` may be drawn, and `known` says which of those that were drawn earlier are correct.
+
+        With `sizes`, each batch brings the total to one of them, which takes fewer batches and more rollouts.
+        """
         self._undrawn, self._max_successes, self._known = set(indices), max_successes, dict(known)
-        self._in_progress, self._spare = 0, spare
+        self._in_progress, self._sizes = 0, sizes
 
     def next_batch(self) -> list[int]:
         """Return the indices to draw now. There are none during a batch, or once the problem has stopped."""
@@ -30,7 +41,8 @@ class EarlyStopping:
         if self._undrawn.isdisjoint(order[:needed]):
             self._undrawn.clear()
             return []
-        end = min(math.floor((1 + self._spare) * needed), max(needed, self._likely_total()))
+        likely = min(math.floor((1 + _SPARE) * needed), max(needed, self._likely_total()))
+        end = min((size for size in self._sizes if size >= needed), default=likely)
         batch = [index for index in order[:end] if index in self._undrawn]
         self._undrawn -= {*batch}
         self._in_progress = len(batch)

@@ -222,9 +222,8 @@ def _train_and_evaluate(job: Job) -> None:
     from fgrpo.training.run import run_training
 
     settings = TrainSettings.from_values(job.values)
-    run_training(settings, resume=True)
-    if job.temperatures or job.sources:
-        evaluate_more(settings, job.temperatures, job.sources)
+    run_training(settings, resume=True, temperatures=job.temperatures)
+    evaluate_more(settings, job.temperatures, job.sources)
 
 
 def _choose_rare(job: tuple[Path, Mapping[str, Any]]) -> None:

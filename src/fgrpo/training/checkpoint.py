@@ -169,6 +169,7 @@ class Checkpointer:
         self._state = restored or TrainerState(0, curriculum.state_dict())  # at the last completed step
         self._updates = checkpoints.optimizer.updates  # optimizer updates at the last completed step
         self._saved_step = self.step
+        self._healthy = False  # until a step has sampled
         if self.step > steps:
             raise InputError(f"steps is {steps}, but the run is already at step {self.step}.")
 
@@ -204,7 +205,7 @@ class Checkpointer:
                 try:
                     if self._save():
                         log.info("Saved after step %d.", self.step)
-                    self.confirm()
+                    self._prune()
                 except Exception as error:  # the original error is the one to raise
                     log.warning("Step %d could not be saved. %s", self.step, error)
             raise
@@ -220,9 +221,14 @@ class Checkpointer:
         )
         return f"{start}, or go on regardless with --resume --no-stop-on-collapse."
 
-    def confirm(self) -> None:
-        """Remove old checkpoints, now that the newest one's weights have been seen to work."""
-        if self._is_main:
+    def on_rollouts(self, healthy: bool) -> None:
+        """Remove old checkpoints, if the newest weights have just been seen to work."""
+        self._healthy = healthy
+        self._prune()
+
+    def _prune(self) -> None:
+        """While a collapse may be starting, any old checkpoint could be the last good one."""
+        if self._is_main and self._healthy:
             self._checkpoints.prune()
 
     def save_if_due(self, stopping: bool = False) -> bool:
@@ -233,7 +239,7 @@ class Checkpointer:
         """Have the main process save the final model."""
         with defer_signals():
             self._saved_step = self.step  # no checkpoint can be made once an adapter has been merged
-            self.confirm()
+            self._prune()
             if self._is_main:
                 flush(*self._folder.logs)
                 save_model(self.step)

@@ -185,12 +185,15 @@ def usable(data: Data, verifier: Verifier) -> Data:
 
 def _skipping(generated: ProblemSet, keys: Collection[str]) -> ProblemSet:
     """Generated problems are too many to compare beforehand, so a held-out one gives way to the next."""
-    problems = generated.problems
+    problems, held_out = generated.problems, set[int]()
 
     def first_other(index: int) -> Problem:
-        following = (problems[(index + n) % len(problems)] for n in range(min(len(problems), _MAX_SKIPPED)))
-        if found := next((problem for problem in following if problem.key not in keys), None):
-            return found
+        for offset in range(min(len(problems), _MAX_SKIPPED)):
+            # They may be consecutive, and generating them again for each index would take minutes.
+            if (place := (index + offset) % len(problems)) not in held_out:
+                if (problem := problems[place]).key not in keys:
+                    return problem
+                held_out.add(place)
         raise InputError(f"{generated.source} has no problems but the held-out ones. Hold out fewer.")
 
     return replace(generated, problems=Generated(len(problems), first_other))

@@ -25,7 +25,8 @@ class RunFolder:
         self.superseded_evals = self.path / "evals-superseded.jsonl"  # scores under an earlier verifier
         self.rollouts = self.path / "rollouts.jsonl"
         self.forgetting = self.path / "forgetting.jsonl"
-        self.logs = (self.metrics, self.evals, self.rollouts, self.forgetting)
+        self.replay = self.path / "replay.jsonl"
+        self.logs = (self.metrics, self.evals, self.rollouts, self.forgetting, self.replay)
         self.successes = self.path / "successes.jsonl"
         self.anchors = self.path / "anchors.jsonl"
         self.first_evaluation = self.path / "heldout" / "start"

@@ -22,7 +22,7 @@ from fgrpo.evaluation.problems import Problems, load_evaluated, thinking_prompts
 from fgrpo.evaluation.resume import grading_record, regrade, stale_verdicts
 from fgrpo.evaluation.sampling import record, sample_request
 from fgrpo.evaluation.settings import EvalSettings
-from fgrpo.evaluation.summary import is_complete
+from fgrpo.evaluation.summary import is_complete, write_summary
 from fgrpo.model.loading import read_model_files
 from fgrpo.model.settings import PromptSettings
 from fgrpo.rollout.collector import Group, RolloutCollector
@@ -52,6 +52,7 @@ class HeldOutEvaluator:
     conditions: Mapping[str, Any]  # the settings that the stored evaluation records
     watched_k: int | None = None  # a k to log and to warn about, in place of 256 or the largest
     check_limit: bool = False  # nobody chose max_new_tokens
+    temperatures: Sequence[float] = ()  # others at which exact scores are stored
 
     def __post_init__(self) -> None:
         self._named = [(name, problem) for name, listed in self.benchmarks.items() for problem in listed]
@@ -69,13 +70,19 @@ class HeldOutEvaluator:
         rows, config = self._rows, {"step": step, **self.conditions}
         if self.max_successes and not self.exact:
             config |= {"samples": self.samples, "max_successes": self.max_successes}
+        tempered = []
         if self.exact:
-            (scores,) = self.exact.score([self.conditions["temperature"]])
-            rows = [row | own for row, own in zip(rows, scores, strict=True)]
+            rows, *tempered = (
+                [row | own for row, own in zip(self._rows, scores, strict=True)]
+                for scores in self.exact.score([self.conditions["temperature"], *self.temperatures])
+            )
         with atomic_directory(
             self.folder.latest_evaluation if step else self.folder.first_evaluation
         ) as draft:
             found = record(draft, config, rows, batches).benchmarks
+            for temperature, own in zip(self.temperatures, tempered, strict=False):
+                (folder := draft / self.folder.evaluation_at(temperature).name).mkdir()
+                write_summary(record(folder, config | {"temperature": temperature}, own), warn=False)
         if step == 0:
             self._rows_at_start, self._start = rows, dict(found)
         for name in found.keys() & self._start.keys() if step else ():
@@ -235,6 +242,9 @@ def evaluate_more(settings: TrainSettings, temperatures: Sequence[float], source
         if not is_complete(out):
             raise InputError(f"Some samples in {out} are missing. The same command requests them again.")
 
+    temperatures = [t for t in temperatures if not is_complete(run.evaluation_at(t))]
+    if not (temperatures or sources):
+        return
     (benchmark,) = store.read_evaluation(run.last_evaluation).benchmarks.values()
     held_out = held_out_problems(run, settings)
     with Evaluator(temperatures) as evaluator:

@@ -147,6 +147,8 @@ class Learner:
         "computing the gradient", "Lower micro_batch_tokens, or set activation_checkpointing."
     )
     def update(self, batch: Sequence[ScoredGroup], step: int) -> dict[str, float]:
+        for term in self.terms:
+            term.on_batch([item.group for item in batch], step)
         # Mini-batches are formed before any rollout is skipped, so that skipping changes no update.
         cuts = np.array_split(np.arange(len(batch)), self.updates_per_step)
         mini_batches = [self._plan([batch[index] for index in cut]) for cut in cuts if len(cut)]

@@ -9,6 +9,7 @@ import numpy as np
 
 from fgrpo.rollout.collector import Group, GroupRequest, RolloutCollector
 from fgrpo.rollout.settings import SeedPurpose
+from fgrpo.rollout.stopping import group_sizes
 from fgrpo.training.checkpoint import Checkpointer
 from fgrpo.training.curriculum import Curriculum
 from fgrpo.training.learner import AdvantageEstimator, Learner, ScoredGroup, russian_roulette
@@ -16,7 +17,6 @@ from fgrpo.training.monitor import Monitor
 from fgrpo.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
-_SPARE = 1.0  # a group that stops early may double at a time, since every rollout is trained on
 _RECENT = 8  # steps
 
 
@@ -54,8 +54,7 @@ class Trainer:
         self.curriculum.observe(groups)
         scored = self.estimator.add_advantages(groups, step)
         self.monitor.on_rollouts(scored, step)
-        if not self.monitor.health.falling:
-            self.checkpointer.confirm()
+        self.checkpointer.on_rollouts(healthy=not self.monitor.health.falling)
         with self.checkpointer.committing(step):
             metrics = self.learner.update(self._thin(self._select(scored, step), step), step)
             self.monitor.on_update(metrics, step)
@@ -65,7 +64,7 @@ class Trainer:
     def _collect(self, step: int) -> list[Group]:
         """Sample and grade a batch. Dynamic sampling draws more until it has a batch of mixed groups."""
         settings = self.settings
-        count = problem_count(settings, self.monitor.health.history)
+        count = problem_count(settings, self.monitor.metrics)
         if self.max_staleness:
             self._prefetch(count * self._rounds * (1 + min(self.max_staleness, settings.steps - step)))
         groups: list[Group] = []
@@ -79,6 +78,7 @@ class Trainer:
     def _draw(self, count: int) -> list[GroupRequest]:
         settings, first = self.settings, self.curriculum.problems_drawn
         indices, stopping = range(settings.group_size), settings.max_successes
+        sizes = group_sizes(stopping, settings.group_size, settings.group_growth) if stopping else ()
         return [
             GroupRequest(
                 problem,
@@ -86,7 +86,7 @@ class Trainer:
                 (settings.seed, SeedPurpose.ROLLOUTS, number),
                 self.source,
                 stopping,
-                spare=_SPARE,
+                sizes=sizes,
             )
             for number, problem in enumerate(self.curriculum.draw(count), first)
         ]

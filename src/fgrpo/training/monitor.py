@@ -70,7 +70,7 @@ class Monitor:
     best: BestCheckpoint | None
     health: Health
     max_successes: int | None
-    # The rows of metrics.jsonl and evals.jsonl, on the main process.
+    # The rows of metrics.jsonl, and on the main process those of evals.jsonl.
     metrics: list[dict[str, Any]] = field(default_factory=list)
     evals: list[dict[str, Any]] = field(default_factory=list)
 
@@ -82,7 +82,8 @@ class Monitor:
     def running(self, start: int) -> Iterator[None]:
         """Open the logs after step `start`, and evaluate that step if its evaluation is missing."""
         evaluated = self.distributed.broadcast(self._is_main and self._rewind(start))
-        self.health.history = list(self.distributed.broadcast(self.metrics))
+        self.metrics = self.distributed.broadcast(self.metrics)
+        self.health.history = list(self.metrics)
         with ExitStack() as stack:
             if self._is_main:
                 self._trackers = stack.enter_context(self.open_trackers(start + 1 if start else 0))
@@ -131,8 +132,8 @@ class Monitor:
             **metrics,
             "gamma": self.gamma_at(step),
         }
+        self.metrics.append({"step": step, **self._step_metrics})
         if self._is_main:
-            self.metrics.append({"step": step, **self._step_metrics})
             append_rows(self.folder.metrics, self.metrics[-1:])
 
     def on_step_end(self, step: int) -> bool:

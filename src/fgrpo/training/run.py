@@ -1,7 +1,7 @@
 """`fgrpo.train`: check the settings and the data, run the trainer, and save the model."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -113,7 +113,10 @@ def _refuse_begun(folder: RunFolder, resume: bool) -> None:
 
 @handle_sigterm()
 @releasing_gpu_memory()
-def run_training(resolved: TrainSettings, resume: bool, callbacks: Any = ()) -> Run:
+def run_training(
+    resolved: TrainSettings, resume: bool, callbacks: Any = (), temperatures: Sequence[float] = ()
+) -> Run:
+    """Exact held-out scores are also stored at `temperatures`, which takes no further pass."""
     rule = choose_rule(resolved)
     check_installed(resolved.log_to)
     folder = RunFolder(resolved.out)
@@ -160,6 +163,7 @@ def run_training(resolved: TrainSettings, resume: bool, callbacks: Any = ()) -> 
                 verifier,
                 distributed,
                 toolbox,
+                temperatures,
             )
             run = distributed.broadcast(_train(setup, rule, watching, store_config))
     if repository:

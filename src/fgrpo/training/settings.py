@@ -51,6 +51,8 @@ class RunSettings(Settings):
     """Stop sampling a group once it has this many correct rollouts, so that hard problems get more."""
     rollouts_per_step: Annotated[int | None, Affects.LEARNING] = Field(None, ge=2)
     """With max_successes, a step's mean number of rollouts. The default is prompts_per_step x group_size."""
+    group_growth: Annotated[int, Affects.LEARNING] = Field(8, ge=2)
+    """With max_successes, the factor by which a group grows. A smaller one takes more rounds of sampling."""
     negligible_weight: Annotated[float, Affects.LEARNING] = Field(0.0, ge=0, le=1)
     """Groups below this share of the batch's largest weight are trained on at random, without bias."""
     updates_per_step: Annotated[int, Affects.LEARNING] = Field(1, ge=1)
@@ -329,8 +331,9 @@ class TrainSettings(
         rule = self.parts.advantage
         if rule == "pass_at_k" and self.pass_k >= self.group_size:
             raise ValueError(f"pass_k must be below group_size, which is {self.group_size}.")
-        if self.dph_coef and self.multi_turn:
-            raise ValueError("dph_coef cannot be used with tools or an environment.")
+        for key in ("dph_coef", "replay_coef"):
+            if getattr(self, key) and self.multi_turn:
+                raise ValueError(f"{key} cannot be used with tools or an environment.")
         if self.early_stopping_patience and not (self.keep_best and self.eval_every):
             raise ValueError(
                 "early_stopping_patience needs keep_best, such as pass@8, and eval_every above 0."

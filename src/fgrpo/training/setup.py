@@ -54,6 +54,7 @@ from fgrpo.training.loop import Trainer
 from fgrpo.training.memory import MemoryEstimate, check_memory
 from fgrpo.training.monitor import BestCheckpoint, Monitor
 from fgrpo.training.optimizer import Optimizer
+from fgrpo.training.replay import Replay
 from fgrpo.training.settings import (
     MonitorSettings,
     OptimizerSettings,
@@ -77,6 +78,7 @@ class RunSetup:
         verifier: Verifier,
         distributed: Distributed,
         toolbox: Toolbox | None = None,
+        temperatures: Sequence[float] = (),
     ) -> None:
         """Load the model, and leave out the problems that cannot be graded or are too long."""
         self.folder, self.distributed, self._settings = folder, distributed, settings
@@ -87,7 +89,7 @@ class RunSetup:
         self._data = usable(data, verifier)
 
         self._memory: MemoryEstimate | None = None
-        self._verifier, self._toolbox = verifier, toolbox
+        self._verifier, self._toolbox, self._temperatures = verifier, toolbox, temperatures
         self.borrows_adapter = False  # the caller goes on using its PeftModel
         self.base_dtype = None  # the precision of the starting model's files
         self.policy = policy = self._starting_policy()
@@ -162,12 +164,14 @@ class RunSetup:
         settings, folder = self._settings, self.folder
         run, problems = settings.section(RunSettings), self._data.first.problems
         curriculum: Curriculum = self.mixture
-        terms = []
+        terms: list[LossTerm] = []
         if settings.dph_coef and settings.steps:
             terms.append(
                 dph := DPH(curriculum, problems, settings, self.policy, self.distributed, folder.anchors)
             )
             curriculum = dph
+        if settings.replay_coef:
+            terms.append(Replay(settings, self.policy, self.distributed, folder.replay))
         learner = create_learner(self.policy, settings, self._limits.longest, self.distributed, terms)
         checkpoints = Checkpoints(
             folder.checkpoints, self.policy, learner.optimizer, self.distributed, settings.keep_checkpoints
@@ -283,6 +287,7 @@ class RunSetup:
             {**conditions(settings), "max_new_tokens": limit},
             settings.best_k,
             bool(self._default_limit),
+            self._temperatures,
         )
 
 

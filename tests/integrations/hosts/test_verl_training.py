@@ -143,6 +143,19 @@ def test_shaping_changes_the_advantages_and_not_the_weight(full):
     assert len({round(sum(row["rm_scores"]), 3) for row in rows}) > 4
 
 
+def test_the_recommended_setting_carries_a_shaping_reward(tmp_path):
+    flags = f"--algorithm recommended --rewards {tmp_path}/rewards.py:letters=0.4"
+    bonuses = set()
+    for group in train(tmp_path, 3, 1, flags.split()).groups:
+        rate = fmean(row["correct"] for row in group)
+        for row in group:
+            side = fmean(sum(other["rm_scores"]) for other in group if other["correct"] == row["correct"])
+            bonuses.add(bonus := sum(row["rm_scores"]) - side)
+            wanted = (1 - rate) ** 4 * (row["correct"] - rate) / (rate + 1e-6) + bonus
+            assert row["advantages"] == pytest.approx([wanted] * len(row["responses"]), abs=1e-4)
+    assert max(bonuses) > 0.1
+
+
 def test_dapo_on_two_workers_keeps_only_mixed_groups(lora):
     check_advantages(lora, 2, lambda row: row["correct"] - max(0, len(row["responses"]) - 2))
     assert all(0 < sum(row["correct"] for row in group) < 8 for group in lora.groups)

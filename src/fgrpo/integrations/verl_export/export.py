@@ -26,7 +26,6 @@ from fgrpo.model.policy import find_context_length
 from fgrpo.model.prompts import PromptRenderer, read_template
 from fgrpo.model.settings import PromptSettings
 from fgrpo.model.source import model_source, refuse_unfinished_run, weights_fingerprint
-from fgrpo.objective.settings import CORRECTNESS_ONLY
 from fgrpo.runtime.hub import offline_if_unreachable
 from fgrpo.storage.files import write_rows, write_text
 from fgrpo.storage.folders import lock_output_dir, write_config
@@ -239,12 +238,6 @@ def _warn_of_differences(settings: TrainSettings) -> None:
     if custom_verifier(settings) or settings.rewards:
         log.warning(
             "verl calls your functions on one completion at a time, from the same path on every node."
-        )
-    if custom_verifier(settings) and settings.parts.advantage in CORRECTNESS_ONLY:
-        log.warning(
-            "In verl, %s reads what is correct from the reward. Unless that is 0/1 or -1/+1, it needs "
-            "success_threshold.",
-            settings.parts.advantage,
         )
     if settings.dynamic_sampling:
         log.warning("verl's dynamic sampling has no limit on its rounds: with no mixed group, it never ends.")

@@ -90,11 +90,6 @@ def check_expressible(settings: TrainSettings) -> None:
         ),
         (settings.mixed, "data, eval_data: the export takes one source for each."),
         (settings.push_to_hub, "push_to_hub: verl uploads nothing."),
-        (
-            settings.parts.advantage in CORRECTNESS_ONLY and (settings.rewards or settings.overlong_buffer),
-            f"rewards, overlong_buffer: {settings.parts.advantage} needs each rollout's correctness, "
-            "and verl gives an estimator only the summed reward.",
-        ),
         (settings.chat is False, "chat: verl always applies a chat template."),
         (settings.dtype == "float32", "dtype: verl samples and trains in bfloat16."),
         (settings.steps == 0, "steps: verl needs at least one."),
@@ -193,7 +188,7 @@ def _algorithm(settings: TrainSettings) -> dict[str, Any]:
         "+focal_advantage": rule if rule in CORRECTNESS_ONLY else None,
         **{f"+focal_advantage_kwargs.{key}": value for key, value in kwargs.items()},
         "+focal_gamma": settings.gamma,
-        "+focal_reward": "acc" if hides_correctness and rule not in CORRECTNESS_ONLY else None,
+        "+focal_reward": "acc" if hides_correctness else None,
         "+focal_threshold": threshold,
         "norm_adv_by_std_in_grpo": settings.parts.advantage == "standardized",
         "use_kl_in_reward": False,
