@@ -110,6 +110,10 @@ def test_a_generated_task_never_draws_a_held_out_problem(tmp_path):
     )
     assert len(run.rollouts) == 64
     assert not {row["prompt"] for row in run.rollouts} & {row["prompt"] for row in run.problems}
+    scored = fgrpo.evaluate(
+        model=tmp_path / "r", data="maze:7@train", limit=4, exact=True, out=tmp_path / "e"
+    )
+    assert [(found["problems"], found["left_out"]) for found in scored["benchmarks"].values()] == [(2, 2)]
 
 
 def counts(model, **settings):

@@ -125,7 +125,9 @@ def trained_on(model: str) -> set[str]:
     """Return the digests of the prompts in the training data of every run that led to this model."""
     runs = [folder for folder, config in lineage(model) if config.get("steps") or config.get("sft_steps")]
     rows = (row for run in runs for _, row in scan_rows(run / MANIFEST) if row["part"] == "training")
-    return {key for row in rows for key in (row["key"], row.get("untemplated")) if key}
+    return {
+        key for row in rows for key in (row["key"], row.get("untemplated")) if key and "skipped" not in row
+    }
 
 
 def copy_origin(model: str, folder: Path) -> dict[str, Any] | None:

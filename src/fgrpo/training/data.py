@@ -61,8 +61,15 @@ class Data:
         return Data(*({name: change(s) for name, s in part.items()} for part in (self.train, self.held_out)))
 
     def manifest(self) -> list[dict[str, str]]:
-        trained = (problem for problems in self.train.values() for problem in problems.problems_to_check)
-        return entries("training", trained) + entries("held-out", self.held_out_problems)
+        held_out = entries("held-out", self.held_out_problems)
+        keys = {row["key"] for row in held_out}
+        return [
+            row | {"skipped": "held out"}
+            if problems.generated and row["key"] in keys
+            else row  # see `usable`
+            for problems in self.train.values()
+            for row in entries("training", problems.problems_to_check)
+        ] + held_out
 
 
 def check_same(folder: RunFolder, manifest: Sequence[Mapping[str, str]]) -> None:
