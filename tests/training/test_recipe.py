@@ -26,6 +26,20 @@ def test_yaml_scalars_are_typed_by_their_setting(tmp_path):
     assert (found.seed, found.eval_limit, found.log_to) == (10, None, ["wandb"])
 
 
+def test_a_merge_key_shares_settings_which_a_mapping_may_override(tmp_path):
+    text = """
+arms:
+  a: &a {lr: 1, gamma: 2}
+  b: &b {<<: *a, lr: 3}
+<<: *b
+gamma: 4
+system_prompt: <<
+"""
+    (tmp_path / "r.yaml").write_text(text)
+    arms = {"a": {"lr": "1", "gamma": "2"}, "b": {"lr": "3", "gamma": "2"}}
+    assert read_recipe(tmp_path / "r.yaml") == {"arms": arms, "lr": "3", "gamma": "4", "system_prompt": "<<"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

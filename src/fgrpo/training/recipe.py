@@ -49,20 +49,21 @@ class _Loader(yaml.SafeLoader):
             lists = [item.value for item in level if not isinstance(item, yaml.ScalarNode)]
             if (count := count + sum(map(len, lists))) > _MAX_VALUES:
                 raise yaml.YAMLError(f"it holds over {_MAX_VALUES:,} values, which is the limit")
+            for item in level:  # before a merge key adds the values that a mapping may override
+                if isinstance(item, yaml.MappingNode):
+                    _refuse_repeated_keys(item)
             level = [part for items in lists for item in items for part in _parts(item)]
         if level:
             raise yaml.YAMLError(_TOO_DEEP)
         return super().construct_document(node)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if (name := _normalized(key.value)) in seen:
-                raise yaml.YAMLError(
-                    f"{key.value!r:.60} is set twice, again on line {key.start_mark.line + 1}"
-                )
-            seen.add(name)
-        return super().construct_mapping(node, deep)
+
+def _refuse_repeated_keys(node: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in node.value:
+        if (name := _normalized(key.value)) in seen:
+            raise yaml.YAMLError(f"{key.value!r:.60} is set twice, again on line {key.start_mark.line + 1}")
+        seen.add(name)
 
 
 def _parts(item: Any) -> tuple[yaml.Node, ...]:
@@ -74,6 +75,8 @@ def _normalized(key: Any) -> str:
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~|null|Null|NULL|)$"), [*"~nN", ""])
+_Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), ["<"])
+_Loader.add_constructor("tag:yaml.org,2002:merge", _Loader.construct_yaml_str)  # as a value, it is text
 
 
 def resolve_settings(
