@@ -11,7 +11,8 @@ words. `<!-- STUDY -->` gives all of a study's scores, and `<!-- STUDY: A minus 
 import json
 import re
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -56,17 +57,21 @@ def summary(name):
     return json.loads((ROOT / "results" / name / "summary.json").read_text())
 
 
+def by_seed(name, arm, k, *view):
+    """Return an arm's pass@k in each seed, over all starting models. `view` has the keys below the arm."""
+    values = []
+    for path in sorted((ROOT / "results" / name).rglob("summary.json")):
+        stored = json.loads(path.read_text())
+        found = reduce(getitem, view, stored["arms"][arm])["by_seed"][f"pass@{k}"]
+        values += found * len(stored["seeds"]) if arm == "base" else found
+    return 100 * np.array(values)
+
+
 def score(name, arm, k, *view, minus=None):
-    """Format an arm's pass@k, or its difference from another's. `view` has the keys below the arm."""
-
-    def by_seed(arm):
-        found = summary(name)["arms"][arm]
-        for key in view:
-            found = found[key]
-        return 100 * np.array(found["by_seed"][f"pass@{k}"])
-
-    mean, spread = mean_over_seeds((by_seed(arm) - (by_seed(minus) if minus else 0)).tolist())
-    return f"{mean:{'+z' if minus else ''}.1f}" + ("" if spread is None else f" ± {spread:.1f}")
+    """Format an arm's pass@k, or its difference from another's."""
+    values = by_seed(name, arm, k, *view) - (by_seed(name, minus, k, *view) if minus else 0)
+    mean, spread = mean_over_seeds(values.tolist())
+    return f"{mean:{'+z' if minus else ''}.1f}" + ("" if arm == "base" else f" ± {spread:.1f}")
 
 
 def best(name, arm, k, minus=None):
