@@ -126,6 +126,12 @@ def test_a_containers_quota_limits_the_cores(monkeypatch):
     assert machine.available_cores() == 3
 
 
+@pytest.mark.parametrize(("limit", "threads"), [("", 4), ("1", 1), ("6", 4), ("0", 4)])
+def test_processes_share_the_cores_within_the_users_limit_on_threads(monkeypatch, limit, threads):
+    monkeypatch.setattr(os, "environ", {machine.CORES_VARIABLE: "9", "OMP_NUM_THREADS": limit})
+    assert machine.threads_for_each(2) == threads
+
+
 def test_a_worker_has_our_arguments_and_survives_output_at_start_up(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('banner', end='', flush=True)")
     monkeypatch.setattr(sys, "argv", ["train.py", "--strict"])

@@ -24,6 +24,12 @@ def available_cores() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
 
 
+def threads_for_each(processes: int) -> int:
+    """Return an equal share of the cores, or OMP_NUM_THREADS if the user has set that lower."""
+    share, limit = max(1, available_cores() // processes), os.environ.get("OMP_NUM_THREADS", "")
+    return min(share, int(limit) or share) if limit.isdecimal() else share
+
+
 def visible_gpu(index: int) -> str:
     """Return the value of CUDA_VISIBLE_DEVICES that selects this process's GPU with that index."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

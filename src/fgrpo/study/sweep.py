@@ -13,7 +13,7 @@ from fgrpo.errors import FgrpoError, InputError, error_location
 from fgrpo.evaluation.store import SUMMARY, Benchmark
 from fgrpo.evaluation.summary import is_complete
 from fgrpo.runtime.distributed import distributed_from_env
-from fgrpo.runtime.machine import available_cores, visible_gpu
+from fgrpo.runtime.machine import available_cores, threads_for_each, visible_gpu
 from fgrpo.runtime.progress import progress
 from fgrpo.storage.folders import (
     CONFIG,
@@ -76,7 +76,7 @@ def run_study(study: Study, dry_run: bool = False) -> dict[str, Any]:
         # A different number of threads rounds differently, so a study keeps the one that it began with.
         stored = read_config(folder) if (folder / CONFIG).exists() else {}
         gpus = _worker_gpus(study, stored.get("threads", 1))[: len(runs)]
-        threads = stored.get("threads") or max(1, available_cores() // len(gpus))
+        threads = stored.get("threads") or threads_for_each(len(gpus))
         for arm, changes in study.arms.items():
             log.info("Arm %s: %s", arm, TrainSettings.from_values(study.given | changes).describe())
         record = {"threads": threads, "eval_samples": study.shared.eval_samples, "written": study.written}

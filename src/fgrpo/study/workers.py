@@ -7,7 +7,7 @@ from concurrent.futures import as_completed
 from typing import Any, Self
 
 from fgrpo.errors import FgrpoError, InputError, describe_error
-from fgrpo.runtime.machine import CORES_VARIABLE
+from fgrpo.runtime.machine import CORES_VARIABLE, available_cores
 from fgrpo.runtime.progress import console
 from fgrpo.runtime.python_objects import dumps_with_objects
 from fgrpo.runtime.signals import Terminated
@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 class StudyWorkers:
     def __init__(self, gpus: Sequence[str | None], threads: int) -> None:
         """Create a worker for each item of `gpus`, which names the only device that it may see."""
-        cores = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", CORES_VARIABLE], str(threads))
+        cores = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
+        cores[CORES_VARIABLE] = str(max(threads, available_cores() // len(gpus)))  # for its verifiers
         self._pool = WorkerPool([cores | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}) for gpu in gpus])
         self._warned: set[str] = set()
 
