@@ -47,6 +47,19 @@ METHODS = {
     "recommended": "`--algorithm recommended`",
     WITH_KL: "MaxRL with gamma 2 and a KL term",
 }
+FINAL = {"final-countdown": "Countdown", "final-maze": MAZES[""], "final-loops": MAZES["-loops"]}
+FINAL_ARMS = {
+    "base": "Before RL",
+    "grpo": "GRPO",
+    "grpo-half-rate": "GRPO at half the learning rate",
+    "grpo-kl": "GRPO with `--kl-coef 0.1`",
+    "gamma-1": "F-GRPO, gamma 1",
+    "fixed": "`--algorithm recommended`",
+    "fixed-replay": "`recommended` with replay",
+    "stopping-replay": "`recommended` with replay and groups that stop early",
+    "fixed-half": "`recommended`, with half the rollouts",
+    "stopping-replay-half": "Replay and groups that stop early, with half the rollouts",
+}
 
 
 def study(name):
@@ -71,7 +84,9 @@ def score(name, arm, k, *view, minus=None):
     """Format an arm's pass@k, or its difference from another's."""
     values = by_seed(name, arm, k, *view) - (by_seed(name, minus, k, *view) if minus else 0)
     mean, spread = mean_over_seeds(values.tolist())
-    return f"{mean:{'+z' if minus else ''}.1f}" + ("" if arm == "base" else f" ± {spread:.1f}")
+    return f"{mean:{'+z' if minus else ''}.1f}" + (
+        "" if arm == "base" or spread is None else f" ± {spread:.1f}"
+    )
 
 
 def best(name, arm, k, minus=None):
@@ -92,6 +107,34 @@ def countdown_claim():
     for method, arm, rate in runs:
         scores = [best("countdown", arm, k) for k in (1, 256)]
         yield [METHODS[method], study_figures.format_rate(rate) if rate else "", *scores]
+
+
+def final_claim(name, arms=FINAL_ARMS):
+    yield ["", "pass@1", "pass@256", "pass@1 at temperature 1"]
+    for arm in arms:
+        yield [FINAL_ARMS[arm], best(name, arm, 1), best(name, arm, 256), score(name, arm, 1)]
+
+
+def differences_claim(comparisons):
+    """Each comparison is a label, an arm, the arms whose best it is compared with, and k."""
+    yield ["", *(f"{task} (n = {len(by_seed(name, 'base', 1))})" for name, task in FINAL.items())]
+    for label, arm, rivals, k in comparisons:
+        cells = []
+        for name in FINAL:
+            means = {rival: by_seed(name, rival, k, "best_temperature").mean() for rival in rivals}
+            cells.append(best(name, arm, k, minus=max(means, key=means.get)))
+        yield [label, *cells]
+
+
+def targets(arm):
+    return [
+        ("pass@1, against GRPO at its better rate", arm, ["grpo", "grpo-half-rate"], 1),
+        ("pass@256, against the starting model", arm, ["base"], 256),
+    ]
+
+
+def both(label, arm, rival):
+    return [(f"pass@{k}{label}", arm, [rival], k) for k in (1, 256)]
 
 
 def equal_pass_at_1_claim():
@@ -139,6 +182,22 @@ def algorithms_claim():
 
 
 CLAIMS = {
+    **{name: partial(final_claim, name) for name in FINAL},
+    "headline": partial(final_claim, "final-countdown", [*FINAL_ARMS][:6]),
+    "recommended": partial(
+        differences_claim, targets("fixed") + both(", against GRPO with a KL term", "fixed", "grpo-kl")
+    ),
+    "candidate": partial(
+        differences_claim,
+        targets("stopping-replay")
+        + both(" with half the rollouts, against `recommended` with all", "stopping-replay-half", "fixed")
+        + both(", against `recommended`", "stopping-replay", "fixed"),
+    ),
+    "parts": partial(
+        differences_claim,
+        both(" from replay", "fixed-replay", "fixed")
+        + both(" from stopping early as well", "stopping-replay", "fixed-replay"),
+    ),
     "countdown": countdown_claim,
     "equal-pass-at-1": equal_pass_at_1_claim,
     "mazes": mazes_claim,

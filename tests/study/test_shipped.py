@@ -9,8 +9,15 @@ from fgrpo.study.settings import read_study
 from fgrpo.training.settings import TrainSettings
 
 ROOT = Path(__file__).parents[2]
-PLANNED = sorted(ROOT.glob("recipes/studies/final-*.yaml"))
-STUDIES = [path for path in sorted({*ROOT.glob("recipes/studies/*.yaml")} - {*PLANNED}) if path.stem != "maze"]
+STUDIES = [path for path in sorted(ROOT.glob("recipes/studies/*.yaml")) if path.stem != "maze"]
+FINAL = [path for path in STUDIES if path.stem.startswith("final-")]
+# A final study has a folder for each starting model.
+RESULTS = [path.parent.relative_to(ROOT / "results") for path in sorted(ROOT.glob("results/**/summary.json"))]
+
+
+def planned_seeds(name, start):
+    row = re.search(rf"^\|.*`{name}`.*", (ROOT / "results/plan.md").read_text(), re.MULTILINE)[0]
+    return [int(seed) for seed in re.search(rf"{start}: (\d+(?: and \d+)?)", row)[1].split(" and ")]
 
 
 def meaning(values):
@@ -18,10 +25,16 @@ def meaning(values):
     return settings.model_dump() | {"algorithm": settings.plain_algorithm}
 
 
-@pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
-def test_the_committed_results_are_those_of_the_study_as_it_stands(path):
-    study = read_study(path, {})
-    summary = fgrpo.load(ROOT / "results" / path.stem).summary
+def test_every_study_has_results():
+    assert {path.stem for path in STUDIES if path not in FINAL} <= {folder.parts[0] for folder in RESULTS}
+
+
+@pytest.mark.parametrize("folder", RESULTS, ids=str)
+def test_the_committed_results_are_those_of_the_study_as_it_stands(folder):
+    name, *start = folder.parts
+    planned = {"seed": int(start[0]), "seeds": planned_seeds(name, *start)} if start else {}
+    study = read_study(ROOT / f"recipes/studies/{name}.yaml", planned)
+    summary = fgrpo.load(ROOT / "results" / folder).summary
     assert (summary["seeds"], list(summary["arms"])) == (study.seeds, ["base", *study.arms, *study.choose])
     for arm, changes in study.arms.items():
         stored = (
@@ -30,21 +43,24 @@ def test_the_committed_results_are_those_of_the_study_as_it_stands(path):
         assert meaning(stored) == meaning(study.given | changes | {"out": "o"})
     for arm in summary["arms"].values() if study.design.temperatures else ():
         assert [*map(float, arm["temperatures"])] == study.design.temperatures
-    if path.stem != "group-size":
+    if name != "group-size":
         totals = set()
         for arm, changes in study.arms.items():
             own = TrainSettings.from_values(study.given | changes)
             before = own.dph_problems * own.group_size if own.dph_coef else 0
-            totals |= {before + count for count in summary["arms"][arm]["by_seed"]["rollouts"]}
+            share = 0.5 if arm.endswith("-half") else 1
+            totals |= {(before + count) / share for count in summary["arms"][arm]["by_seed"]["rollouts"]}
         # Groups that stop early meet their budget only on average.
-        assert max(totals) - min(totals) <= 0.04 * max(totals) * ("stopping" in path.stem)
+        assert max(totals) - min(totals) <= 0.04 * max(totals) * any("stop" in arm for arm in study.arms)
 
 
-@pytest.mark.parametrize("path", PLANNED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", FINAL, ids=lambda path: path.stem)
 def test_the_planned_arms_have_equal_rollouts_or_half_of_them(path):
     study = read_study(path, {})
     arms = {arm: TrainSettings.from_values(study.given | changes) for arm, changes in study.arms.items()}
-    assert len({own.steps * own.batch_rollouts * (1 + arm.endswith("-half")) for arm, own in arms.items()}) == 1
+    assert (
+        len({own.steps * own.batch_rollouts * (1 + arm.endswith("-half")) for arm, own in arms.items()}) == 1
+    )
     assert arms["grpo-half-rate"].lr == arms["grpo"].lr / 2
     assert arms["stopping-replay"].lr == arms["fixed"].lr
 
