@@ -81,12 +81,14 @@ def by_seed(name, arm, k, *view):
 
 
 def score(name, arm, k, *view, minus=None):
-    """Format an arm's pass@k, or its difference from another's."""
-    values = by_seed(name, arm, k, *view) - (by_seed(name, minus, k, *view) if minus else 0)
-    mean, spread = mean_over_seeds(values.tolist())
-    return f"{mean:{'+z' if minus else ''}.1f}" + (
-        "" if arm == "base" or spread is None else f" ± {spread:.1f}"
-    )
+    """Format an arm's pass@k, or its difference from another's.
+
+    A score's interval is that of its change from the starting model, since those differ more than the arms.
+    """
+    values = by_seed(name, arm, k, *view)
+    change, spread = mean_over_seeds((values - by_seed(name, minus or "base", k, *view)).tolist())
+    mean = f"{change:+z.1f}" if minus else f"{values.mean():.1f}"
+    return mean if arm == "base" or spread is None else f"{mean} ± {spread:.1f}"
 
 
 def best(name, arm, k, minus=None):
