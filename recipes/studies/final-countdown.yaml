@@ -15,7 +15,3 @@ arms:
   fixed: {algorithm: maxrl, gamma: 4, lr: 1e-5}
   fixed-replay: {algorithm: maxrl, gamma: 4, lr: 1e-5, replay_coef: 0.1}
   fixed-half: {algorithm: maxrl, gamma: 4, lr: 1e-5, prompts_per_step: 4}
-  stopping-replay:
-    {algorithm: maxrl, gamma: 4, lr: 1e-5, replay_coef: 0.1, max_successes: 1, group_size: 32, rollouts_per_step: 64}
-  stopping-replay-half:
-    {algorithm: maxrl, gamma: 4, lr: 1e-5, replay_coef: 0.1, max_successes: 1, group_size: 32, rollouts_per_step: 32, prompts_per_step: 4}

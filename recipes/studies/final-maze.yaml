@@ -15,7 +15,3 @@ arms:
   fixed: {algorithm: maxrl, gamma: 4, lr: 5e-5}
   fixed-replay: {algorithm: maxrl, gamma: 4, lr: 5e-5, replay_coef: 0.1}
   fixed-half: {algorithm: maxrl, gamma: 4, lr: 5e-5, prompts_per_step: 16}
-  stopping-replay:
-    {algorithm: maxrl, gamma: 4, lr: 5e-5, replay_coef: 0.1, max_successes: 1, group_size: 32, rollouts_per_step: 256}
-  stopping-replay-half:
-    {algorithm: maxrl, gamma: 4, lr: 5e-5, replay_coef: 0.1, max_successes: 1, group_size: 32, rollouts_per_step: 128, prompts_per_step: 16}

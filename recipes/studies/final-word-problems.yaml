@@ -14,5 +14,3 @@ arms:
   gamma-1: {gamma: 1}
   fixed: {algorithm: maxrl, gamma: 4}
   maxrl-gamma-2-kl: {algorithm: maxrl, gamma: 2, kl_coef: 0.1}
-  stopping-replay:
-    {algorithm: maxrl, gamma: 4, replay_coef: 0.1, max_successes: 1, group_size: 32, rollouts_per_step: 64}

@@ -1,4 +1,4 @@
-# Four trials of each kind from search-stopping.yaml, at 64 rollouts a step.
+# Four trials from search-stopping.yaml, at 64 rollouts a step.
 # The starting model, the seed and the puzzles are not those of any reported study.
 extends: countdown.yaml
 out: runs/studies/search-stopping-countdown
@@ -18,9 +18,5 @@ lr: 1e-5  # that of `recommended` in search-countdown.yaml
 arms:
   fixed-8-gamma-4: {}
   fixed-8-gamma-4-replay: {replay_coef: 0.1}
-  stop-1-of-32-gamma-4: {max_successes: 1, group_size: 32, rollouts_per_step: 64}
-  stop-1-of-32-gamma-4-replay: {max_successes: 1, group_size: 32, rollouts_per_step: 64, replay_coef: 0.1}
-  stop-1-of-16-gamma-4: {max_successes: 1, group_size: 16, rollouts_per_step: 64}
   fixed-4-gamma-4: {group_size: 4, prompts_per_step: 16}
-  stop-2-of-32-gamma-4: {max_successes: 2, group_size: 32, rollouts_per_step: 64}
   fixed-32-gamma-4: {group_size: 32, prompts_per_step: 2}

@@ -1,4 +1,4 @@
-# Seven trials with fixed groups and seven with groups that stop early, at 256 rollouts a step.
+# Seven trials with fixed groups, at 256 rollouts a step. results/searches.md has those of groups that stop early.
 # The starting model, the seed and the mazes are not those of any reported study.
 # An arm is ranked by its mean pass@256 over the tasks, if its mean pass@1 is within 1 point of fixed-8-gamma-4's.
 extends: maze.yaml
@@ -22,10 +22,3 @@ arms:
   fixed-4-gamma-1: {group_size: 4, prompts_per_step: 64, gamma: 1}
   fixed-32-gamma-4: {group_size: 32, prompts_per_step: 8}
   fixed-32-gamma-1: {group_size: 32, prompts_per_step: 8, gamma: 1}
-  stop-1-of-32-gamma-4: {max_successes: 1, group_size: 32, rollouts_per_step: 256}
-  stop-1-of-32-gamma-4-replay: {max_successes: 1, group_size: 32, rollouts_per_step: 256, replay_coef: 0.1}
-  stop-1-of-32-gamma-4-doubling: {max_successes: 1, group_size: 32, rollouts_per_step: 256, group_growth: 2}
-  stop-1-of-32-gamma-1: {max_successes: 1, group_size: 32, rollouts_per_step: 256, gamma: 1}
-  stop-1-of-16-gamma-4: {max_successes: 1, group_size: 16, rollouts_per_step: 256}
-  stop-2-of-32-gamma-4: {max_successes: 2, group_size: 32, rollouts_per_step: 256}
-  stop-2-of-32-gamma-1: {max_successes: 2, group_size: 32, rollouts_per_step: 256, gamma: 1}

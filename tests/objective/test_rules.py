@@ -74,9 +74,6 @@ def test_a_baseline_comes_without_the_weight_unless_asked():
     [
         ({"advantage": "max_rl"}, "Did you mean 'maxrl'"),
         ({"algorithm": "pass_at_k", "group_size": 4}, "pass_k must be below"),
-        ({"algorithm": "pass_at_k", "max_successes": 1}, "pass_at_k is not defined for groups that stop"),
-        ({"algorithm": "dapo", "max_successes": 1}, "dynamic_sampling cannot be used with max_successes"),
-        ({"rollouts_per_step": 64}, "rollouts_per_step needs max_successes"),
     ],
 )
 def test_refusals(values, message):

@@ -27,10 +27,6 @@ def odd(completion):
     return len(completion) % 2
 
 
-def rare(completion):
-    return sum(map(ord, completion)) % 3 == 0
-
-
 def work(folder, out):
     """Returns the gradient of every update."""
     gradients = []
@@ -52,10 +48,9 @@ def work(folder, out):
     fgrpo.train(**busy, out=out / "whole", steps=3)
     fgrpo.train(**busy, out=out / "parts", steps=2)
     run = fgrpo.train(out=out / "parts", verifier=odd, steps=3, resume=True)
-    stopping = shared | {"verifier": rare, "max_successes": 2, "group_growth": 2, "rollouts_per_step": 16}
-    stopping |= {"out": out / "stopping", "replay_coef": 0.1, "log_groups": 8, "lr": 1e-4}
-    fgrpo.train(**stopping, steps=1)
-    fgrpo.train(**stopping, steps=3, resume=True)
+    replay = shared | {"verifier": odd, "out": out / "replay", "replay_coef": 0.1, "lr": 1e-4}
+    fgrpo.train(**replay, steps=1)
+    fgrpo.train(**replay, steps=3, resume=True)
     fgrpo.train(
         model="maze:small",
         data="maze:5",
@@ -105,11 +100,10 @@ def test_they_leave_the_files_of_one(folder, results):
         assert {**together, "seconds": 0} == pytest.approx({**alone, "seconds": 0}, abs=1e-4)
 
 
-def test_their_groups_stop_where_those_of_one_do(folder, results):
-    for name in ("rollouts.jsonl", "replay.jsonl"):
-        assert read_rows(folder / "two/stopping" / name) == read_rows(folder / "one/stopping" / name) != []
-    metrics = read_rows(folder / "two/stopping/metrics.jsonl")
-    assert 4 < sum(row["rollouts"] for row in metrics) / sum(row["problems"] for row in metrics) < 8
+def test_they_store_the_replay_of_one(folder, results):
+    assert (
+        read_rows(folder / "two/replay/replay.jsonl") == read_rows(folder / "one/replay/replay.jsonl") != []
+    )
 
 
 def test_they_resume_exactly(folder, results):

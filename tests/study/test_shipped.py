@@ -35,7 +35,9 @@ def test_the_committed_results_are_those_of_the_study_as_it_stands(folder):
     planned = {"seed": int(start[0]), "seeds": planned_seeds(name, *start)} if start else {}
     study = read_study(ROOT / f"recipes/studies/{name}.yaml", planned)
     summary = fgrpo.load(ROOT / "results" / folder).summary
-    assert (summary["seeds"], list(summary["arms"])) == (study.seeds, ["base", *study.arms, *study.choose])
+    # The trainer no longer has groups that stop early, so only the summaries have those arms.
+    arms = [arm for arm in summary["arms"] if not arm.startswith("stop")]
+    assert (summary["seeds"], arms) == (study.seeds, ["base", *study.arms, *study.choose])
     for arm, changes in study.arms.items():
         stored = (
             summary["settings"] | summary["arms"][arm]["settings"] | {"data": study.shared.data, "out": "o"}
@@ -50,8 +52,15 @@ def test_the_committed_results_are_those_of_the_study_as_it_stands(folder):
             before = own.dph_problems * own.group_size if own.dph_coef else 0
             share = 0.5 if arm.endswith("-half") else 1
             totals |= {(before + count) / share for count in summary["arms"][arm]["by_seed"]["rollouts"]}
-        # Groups that stop early meet their budget only on average.
-        assert max(totals) - min(totals) <= 0.04 * max(totals) * any("stop" in arm for arm in study.arms)
+        (total,) = totals
+        for arm in summary["arms"].keys() - arms:  # groups that stop early meet their budget only on average
+            counts = summary["arms"][arm]["by_seed"]["rollouts"]
+            assert counts == pytest.approx([total / (1 + arm.endswith("-half"))] * len(counts), rel=0.04)
+
+
+def test_a_summary_with_settings_that_the_trainer_lacks_has_a_report(tmp_path):
+    fgrpo.report(ROOT / "results/final-loops/301", out=tmp_path / "report.html")
+    assert "max_successes: 1" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("path", FINAL, ids=lambda path: path.stem)
@@ -62,7 +71,6 @@ def test_the_planned_arms_have_equal_rollouts_or_half_of_them(path):
         len({own.steps * own.batch_rollouts * (1 + arm.endswith("-half")) for arm, own in arms.items()}) == 1
     )
     assert arms["grpo-half-rate"].lr == arms["grpo"].lr / 2
-    assert arms["stopping-replay"].lr == arms["fixed"].lr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

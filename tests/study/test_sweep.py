@@ -214,19 +214,19 @@ def test_sampled_temperatures_use_the_runs_prompts_and_verifier(tmp_path, model_
 
 
 @pytest.mark.slow
-def test_training_and_every_evaluation_may_stop_early(tmp_path, model_folder, sums):
+def test_every_evaluation_may_stop_early(tmp_path, model_folder, sums):
     other = [{"question": f"{n}-1=", "answer": n - 1} for n in range(5)]
     job = {"model": model_folder, "data": sums, "holdout": 4, "steps": 1, "max_new_tokens": 2, "workers": 1}
     job |= {"verifier": lambda completion: True, "eval_samples": 32, "eval_max_successes": 2, "seeds": [0]}
     job |= {"temperatures": [0.5], "extra_eval_data": [str(tiny.write_rows(tmp_path / "other.jsonl", other))]}
-    arm = fgrpo.sweep(**job, arms={"one": {"max_successes": 1}}, out=tmp_path / "out")["arms"]["one"]
+    arm = fgrpo.sweep(**job, arms={"one": {}}, out=tmp_path / "out")["arms"]["one"]
     assert (
         arm["temperatures"]["0.5"]["pass_at_k"]["32"]
         == arm["extra_eval_data"]["other"]["pass_at_k"]["32"]
         == 1
     )
     drawn = [len(read_rows(path)) for path in tmp_path.glob("out/runs/one/seed-0/heldout/**/samples.jsonl")]
-    assert (sorted(drawn), arm["by_seed"]["rollouts"]) == ([4 * 2, 4 * 2, 5 * 2], [8 * 2])
+    assert sorted(drawn) == [4 * 2, 4 * 2, 5 * 2]
 
 
 def test_the_control_adds_only_the_rates_that_a_method_lacks():

@@ -39,8 +39,7 @@ class _Window(NamedTuple):
 
     @property
     def groups(self) -> int:
-        per_step = self.mean("problems") or self.mean("rollouts") / self.group_size
-        return max(1, round(per_step * len(self.rows)))
+        return max(1, round(self.mean("rollouts") * len(self.rows) / self.group_size))
 
     def p_above(self, other: "_Window", name: str) -> float:
         """Fisher's exact test, of whether this window's share is higher than the other's."""

@@ -16,11 +16,6 @@ STD_EPS = 1e-6  # verl's value, with which the paper's experiments ran
 Advantage = Literal["standardized", "centered"]
 ADVANTAGES = ("standardized", "centered", "maxrl", "pass_at_k", "smoothed", "w_reinforce")
 CORRECTNESS_ONLY = ("maxrl", "pass_at_k", "w_reinforce")  # `compute_advantages` adds any shaping to these
-ANY_GROUP_SIZE = (
-    "standardized",
-    "centered",
-    "maxrl",
-)  # the rules that are defined for groups that stop early
 Surrogate = Literal["clip", "cispo"]
 Aggregation = Literal["token_mean", "sequence_mean", "constant"]
 ImportanceSamplingLevel = Literal["token", "sequence"]

@@ -207,8 +207,10 @@ class StudyReport:
         rows = []
         for name, arm in self.arms.items():
             if name != BASE:
-                own = TrainSettings.from_values({**self.summary["settings"], **arm["settings"], "out": name})
-                rows.append([name, own.describe()])
+                stored = {**self.summary["settings"], **arm["settings"], "out": name}
+                # Another version may have written settings that this one lacks. The next table has them all.
+                known = {key: value for key, value in stored.items() if key in TrainSettings.model_fields}
+                rows.append([name, TrainSettings.from_values(known).describe()])
         return Table("methods", ["arm", "method"], rows, prose=True)
 
     def settings(self) -> Table:

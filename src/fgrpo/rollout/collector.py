@@ -34,11 +34,6 @@ class GroupRequest(NamedTuple):
     max_successes: int | None = None  # sampling stops at this many correct rollouts, or with the indices
     known: Mapping[int, bool] | None = None  # with that, whether each rollout from earlier work is correct
     may_follow: int = 0  # as in a sampler's `Request`
-    sizes: Sequence[int] = ()  # as in `EarlyStopping`
-
-    def stopping(self) -> EarlyStopping | None:
-        most = self.max_successes
-        return EarlyStopping(self.indices, most, self.known or {}, self.sizes) if most else None
 
 
 @dataclass(frozen=True)
@@ -102,8 +97,7 @@ class RolloutCollector:
         """Tell the sampler what will be collected next, so that it can work while the trainer does."""
         if self.turns and self.turns.toolbox.has_environment:
             return  # the prompts depend on `reset`
-        first = [r._replace(indices=rule.next_batch()) if (rule := r.stopping()) else r for r in requests]
-        self.sampler.prefetch(list(map(self._for_sampler, first)))
+        self.sampler.prefetch(list(map(self._for_sampler, requests)))
 
     def _for_sampler(self, request: GroupRequest) -> Request:
         limit = request.problem.limit(self.max_new_tokens) or None
@@ -121,7 +115,11 @@ class RolloutCollector:
         episodes: float = math.inf,
     ) -> Iterator[tuple[int, Group]]:
         """A problem that may stop early joins the queue again as soon as its own batch is graded."""
-        rules = {position: request.stopping() for position, request in enumerate(requests)}
+        rules = {
+            position: EarlyStopping(request.indices, request.max_successes, request.known or {})
+            for position, request in enumerate(requests)
+            if request.max_successes
+        }
         queue: list[GroupRequest] = []
         owners: list[int] = []
 

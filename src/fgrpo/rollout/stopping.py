@@ -6,29 +6,16 @@ from collections.abc import Mapping, Sequence
 _SPARE = 0.25  # the most that is drawn beyond what the rule needs, as a share of that
 
 
-def group_sizes(max_successes: int, group_size: int, growth: float) -> tuple[int, ...]:
-    """Return the sizes at which a training group may stop. Each is `growth` times the one before it."""
-    least, sizes = 2 * max_successes, [group_size]
-    while (size := math.ceil(group_size / growth ** len(sizes))) >= least and size < sizes[0]:
-        sizes.insert(0, size)
-    return (least, group_size) if len(sizes) == 1 and least < group_size else tuple(sizes)
-
-
 class EarlyStopping:
     """Plans one problem's rollouts in batches, each from the verdicts before it.
 
     Rollouts count in the order of their indices. In the order of arrival, short ones would be favoured.
     """
 
-    def __init__(
-        self, indices: Sequence[int], max_successes: int, known: Mapping[int, bool], sizes: Sequence[int] = ()
-    ) -> None:
-        """`indices` may be drawn, and `known` says which of those that were drawn earlier are correct.
-
-        With `sizes`, each batch brings the total to one of them, which takes fewer batches and more rollouts.
-        """
+    def __init__(self, indices: Sequence[int], max_successes: int, known: Mapping[int, bool]) -> None:
+        """`indices` may be drawn, and `known` says which of those that were drawn earlier are correct."""
         self._undrawn, self._max_successes, self._known = set(indices), max_successes, dict(known)
-        self._in_progress, self._sizes = 0, sizes
+        self._in_progress = 0
 
     def next_batch(self) -> list[int]:
         """Return the indices to draw now. There are none during a batch, or once the problem has stopped."""
@@ -41,8 +28,7 @@ class EarlyStopping:
         if self._undrawn.isdisjoint(order[:needed]):
             self._undrawn.clear()
             return []
-        likely = min(math.floor((1 + _SPARE) * needed), max(needed, self._likely_total()))
-        end = min((size for size in self._sizes if size >= needed), default=likely)
+        end = min(math.floor((1 + _SPARE) * needed), max(needed, self._likely_total()))
         batch = [index for index in order[:end] if index in self._undrawn]
         self._undrawn -= {*batch}
         self._in_progress = len(batch)

@@ -26,8 +26,6 @@ def run_items(settings: TrainSettings, data: Data, tokenizer: Any) -> list[Item]
     """Return the training's rollouts, and then the held-out evaluations' samples."""
     limit = completion_limits(data, settings).longest
     rollouts = settings.steps * settings.batch_rollouts * settings.max_rounds
-    if settings.max_successes and settings.steps:  # the last step may go over, if its problems are all hard
-        rollouts += math.ceil(1.5 * settings.batch_rollouts / settings.max_successes) * settings.group_size
     anchors = (
         min(settings.dph_problems, len(data.first.problems)) if settings.dph_coef and settings.steps else 0
     )

@@ -52,19 +52,18 @@ class AdvantageEstimator:
 
     def add_advantages(self, groups: Sequence[Group], step: int) -> list[ScoredGroup]:
         """Apply the shaping rewards and the length penalty, the advantage rule, and the focal weight."""
-        settings, sizes = self.settings, [len(group.rollouts) for group in groups]
+        settings = self.settings
 
-        def table(value: Callable[[Rollout, Verdict], float], padding: float, dtype: torch.dtype) -> Tensor:
-            rows = [[*map(value, group.rollouts, group.verdicts)] for group in groups]
-            return torch.tensor([row + [padding] * (max(sizes) - len(row)) for row in rows], dtype=dtype)
+        def table(value: Callable[[Rollout, Verdict], float], dtype: torch.dtype) -> Tensor:
+            return torch.tensor(
+                [[*map(value, group.rollouts, group.verdicts)] for group in groups], dtype=dtype
+            )
 
-        rewards = table(
-            lambda _, v: math.nan if v.reward is None else v.reward + v.shaping, math.nan, torch.float64
-        )
-        correct = table(lambda _, verdict: bool(verdict.correct), False, torch.bool)
-        failed = table(lambda _, verdict: verdict.failure is not None, False, torch.bool)
-        lengths = table(lambda rollout, _: sum(rollout.loss_mask), 1, torch.int64)
-        logprobs = table(lambda r, _: sum(compress(r.logprobs, r.loss_mask)), 0, torch.float64)
+        rewards = table(lambda _, v: math.nan if v.reward is None else v.reward + v.shaping, torch.float64)
+        correct = table(lambda _, verdict: bool(verdict.correct), torch.bool)
+        failed = table(lambda _, verdict: verdict.failure is not None, torch.bool)
+        lengths = table(lambda rollout, _: sum(rollout.loss_mask), torch.int64)
+        logprobs = table(lambda rollout, _: sum(compress(rollout.logprobs, rollout.loss_mask)), torch.float64)
         if settings.overlong_buffer:
             limits = torch.tensor([[group.problem.limit(self.max_new_tokens)] for group in groups])
             penalties = overlong_penalties(lengths, limits, settings.overlong_buffer)
@@ -72,14 +71,10 @@ class AdvantageEstimator:
         found = compute_advantages(
             Outcomes(rewards, correct, logprobs, lengths, step), self.rule, settings, failed
         )
-        # The loss sums over rollouts, so this makes each problem count alike, whatever its group's size.
-        scales = [sum(sizes) / len(sizes) / size for size in sizes]
         rows = zip(found.weighted.tolist(), found.weights.tolist(), found.plain.any(1).tolist(), strict=True)
         return [
-            ScoredGroup(group, [scale * a for a in advantages[:size]], weight, weight == 0 and differ)
-            for group, size, scale, (advantages, weight, differ) in zip(
-                groups, sizes, scales, rows, strict=True
-            )
+            ScoredGroup(group, advantages, weight, weight == 0 and differ)
+            for group, (advantages, weight, differ) in zip(groups, rows, strict=True)
         ]
 
 
@@ -215,22 +210,20 @@ class Learner:
     def _plan(self, groups: Sequence[ScoredGroup]) -> list[_MicroBatch]:
         """Choose this rank's rollouts of a mini-batch, and cut them into micro-batches."""
         objective, rollouts = self.objective, [item.group.rollouts for item in groups]
-        sizes = [len(row) for row in rollouts]
         trained = torch.tensor(
-            [sum(r.loss_mask) * (r.finished or not objective.mask_truncated) for row in rollouts for r in row]
+            [
+                [sum(r.loss_mask) * (r.finished or not objective.mask_truncated) for r in row]
+                for row in rollouts
+            ]
         )
-        weights = loss_weights(trained, objective.parts.aggregation, self.max_new_tokens)
-        advantages = torch.tensor([advantage for item in groups for advantage in item.advantages])
+        weights = loss_weights(trained.flatten(), objective.parts.aggregation, self.max_new_tokens)
+        advantages = torch.tensor([item.advantages for item in groups])
         needed = trained > 0
         if not (objective.kl_coef or objective.entropy_coef):
             needed &= advantages != 0  # the others only add to the loss's denominator
-        own = self.distributed.balanced_shard([int(row.sum()) for row in (trained * needed).split(sizes)])
-        needed &= torch.tensor(own).repeat_interleave(torch.tensor(sizes))
+        needed &= torch.tensor(self.distributed.balanced_shard((trained * needed).sum(1).tolist()))[:, None]
 
-        kept = [
-            list(compress(row, keep.tolist()))
-            for row, keep in zip(rollouts, needed.split(sizes), strict=True)
-        ]
+        kept = [list(compress(row, keep)) for row, keep in zip(rollouts, needed.tolist(), strict=True)]
         batch = [
             PromptGroup(item.group.prompt.tokens, [rollout.tokens for rollout in row])
             for item, row in zip(groups, kept, strict=True)
@@ -248,7 +241,7 @@ class Learner:
             values = chain.from_iterable(rollout.logprobs for rollout in flat[part])
             return self.policy.tensor(np.fromiter(values, np.float32))
 
-        advantages, weights = advantages[needed], weights[needed]
+        advantages, weights = advantages[needed], weights[needed.flatten()]
         return [
             _MicroBatch(
                 part.batch,

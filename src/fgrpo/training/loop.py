@@ -1,15 +1,13 @@
 """The training loop. `Trainer.step` is the algorithm."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fgrpo.rollout.collector import Group, GroupRequest, RolloutCollector
 from fgrpo.rollout.settings import SeedPurpose
-from fgrpo.rollout.stopping import group_sizes
 from fgrpo.training.checkpoint import Checkpointer
 from fgrpo.training.curriculum import Curriculum
 from fgrpo.training.learner import AdvantageEstimator, Learner, ScoredGroup, russian_roulette
@@ -17,21 +15,6 @@ from fgrpo.training.monitor import Monitor
 from fgrpo.training.settings import RunSettings
 
 log = logging.getLogger(__name__)
-_RECENT = 8  # steps
-
-
-def problem_count(settings: RunSettings, metrics: Sequence[Mapping[str, Any]]) -> int:
-    """Return how many problems the next step draws. Groups that stop early settle their budget over time."""
-    if not settings.max_successes:
-        return settings.prompts_per_step
-    budget, recent = settings.batch_rollouts, metrics[-_RECENT:]
-    size = (
-        sum(r["rollouts"] for r in recent) / sum(r["problems"] for r in recent)
-        if recent
-        else settings.group_size
-    )
-    unspent = sum(budget - row["rollouts"] for row in metrics)
-    return max(1, round((budget + min(max(unspent, -budget), budget) / 2) / size))
 
 
 @dataclass
@@ -64,30 +47,22 @@ class Trainer:
     def _collect(self, step: int) -> list[Group]:
         """Sample and grade a batch. Dynamic sampling draws more until it has a batch of mixed groups."""
         settings = self.settings
-        count = problem_count(settings, self.monitor.metrics)
+        count = settings.prompts_per_step
         if self.max_staleness:
             self._prefetch(count * self._rounds * (1 + min(self.max_staleness, settings.steps - step)))
         groups: list[Group] = []
         for _ in range(settings.max_rounds):
             groups += self.collector.collect(self._draw(count), step)
-            if sum(group.mixed for group in groups) >= settings.prompts_per_step:
+            if sum(group.mixed for group in groups) >= count:
                 break
         self._rounds = len(groups) // count
         return groups
 
     def _draw(self, count: int) -> list[GroupRequest]:
         settings, first = self.settings, self.curriculum.problems_drawn
-        indices, stopping = range(settings.group_size), settings.max_successes
-        sizes = group_sizes(stopping, settings.group_size, settings.group_growth) if stopping else ()
+        indices = range(settings.group_size)
         return [
-            GroupRequest(
-                problem,
-                indices,
-                (settings.seed, SeedPurpose.ROLLOUTS, number),
-                self.source,
-                stopping,
-                sizes=sizes,
-            )
+            GroupRequest(problem, indices, (settings.seed, SeedPurpose.ROLLOUTS, number), self.source)
             for number, problem in enumerate(self.curriculum.draw(count), first)
         ]
 

@@ -16,18 +16,17 @@ _SHOWN = 1200  # characters of a prompt or a completion, in the terminal
 _BY_SOURCE = ("success_rate", "active_groups", "length_mean", "truncated", "identical", "rollouts")
 
 
-def batch_metrics(batch: Sequence[ScoredGroup], max_successes: int | None = None) -> dict[str, Any]:
+def batch_metrics(batch: Sequence[ScoredGroup]) -> dict[str, Any]:
     """Summarise every sampled group, including those that dynamic sampling drops."""
     sources = dict.fromkeys(item.group.problem.source for item in batch)
-    metrics = _metrics(batch, max_successes)
+    metrics = _metrics(batch)
     for source in sorted(filter(None, sources)):
-        own = _metrics([item for item in batch if item.group.problem.source == source], max_successes)
+        own = _metrics([item for item in batch if item.group.problem.source == source])
         metrics |= {f"{name}/{source}": own[name] for name in _BY_SOURCE}
     return metrics
 
 
-def _metrics(batch: Sequence[ScoredGroup], max_successes: int | None) -> dict[str, Any]:
-    """Hard problems get more rollouts where groups stop early, so rates use those that every group has."""
+def _metrics(batch: Sequence[ScoredGroup]) -> dict[str, Any]:
     groups = [item.group for item in batch]
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     verdicts = [verdict for group in groups for verdict in group.verdicts]
@@ -36,12 +35,11 @@ def _metrics(batch: Sequence[ScoredGroup], max_successes: int | None) -> dict[st
     names = dict.fromkeys(name for verdict in verdicts for name in verdict.terms)
     terms = {name: [v.terms.get(name) for v in verdicts] for name in names}
     terms = {"verifier": [*rewards], **terms} if terms else {}
-    first = [verdict for group in groups for verdict in group.verdicts[:max_successes]]
     return {
-        "success_rate": sum(bool(v.correct) for v in first) / max(1, sum(v.scored for v in first)),
+        "success_rate": sum(group.successes for group in groups) / max(1, sum(g.scored for g in groups)),
         "active_groups": fmean(item.active for item in batch),
         "focal_weight": fmean(item.weight for item in batch),
-        "reward": fmean([v.reward + v.shaping for v in first if v.reward is not None] or [0]),
+        "reward": fmean([v.reward + v.shaping for v in verdicts if v.reward is not None] or [0]),
         **{
             f"reward/{name}": fmean(applied)
             for name, values in terms.items()
@@ -53,7 +51,6 @@ def _metrics(batch: Sequence[ScoredGroup], max_successes: int | None) -> dict[st
         "truncated": fmean(not rollout.finished for rollout in rollouts),
         "identical": _identical(groups) / len(rollouts),
         **_tool_metrics(rollouts),
-        **({"problems": len(groups)} if max_successes else {}),
         "rollouts": len(rollouts),
         "unscored": len(verdicts) - len(rewards),
         "verifier_failures": sum(verdict.failure is not None for verdict in verdicts),

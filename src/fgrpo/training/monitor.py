@@ -69,7 +69,6 @@ class Monitor:
     callbacks: Callbacks
     best: BestCheckpoint | None
     health: Health
-    max_successes: int | None
     # The rows of metrics.jsonl, and on the main process those of evals.jsonl.
     metrics: list[dict[str, Any]] = field(default_factory=list)
     evals: list[dict[str, Any]] = field(default_factory=list)
@@ -110,7 +109,7 @@ class Monitor:
         self._sync_seconds = time.perf_counter() - began
 
     def on_rollouts(self, scored: Sequence[ScoredGroup], step: int) -> None:
-        self._step_metrics = batch_metrics(scored, self.max_successes)
+        self._step_metrics = batch_metrics(scored)
         if self._is_main:
             append_rows(self.folder.rollouts, rollout_rows(scored, step, self.settings.log_groups))
         if self._is_main and self.settings.log_completions:

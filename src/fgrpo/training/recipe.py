@@ -76,7 +76,7 @@ def _normalized(key: Any) -> str:
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~|null|Null|NULL|)$"), [*"~nN", ""])
 _Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), ["<"])
-_Loader.add_constructor("tag:yaml.org,2002:merge", _Loader.construct_yaml_str)  # as a value, it is text
+_Loader.add_constructor("tag:yaml.org,2002:merge", lambda _, node: node.value)  # as a value, it is text
 
 
 def resolve_settings(

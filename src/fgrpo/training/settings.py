@@ -8,7 +8,7 @@ from fgrpo.config import Affects, Holds, Settings, as_list
 from fgrpo.data.settings import ColumnSettings
 from fgrpo.evaluation.sources import SourceSettings
 from fgrpo.model.settings import PolicySettings, PromptSettings, RuntimeSettings
-from fgrpo.objective.settings import ANY_GROUP_SIZE, CORRECTNESS_ONLY, FOCAL, ObjectiveSettings, matched_rate
+from fgrpo.objective.settings import CORRECTNESS_ONLY, FOCAL, ObjectiveSettings, matched_rate
 from fgrpo.rollout.settings import (
     DEFAULT_NEW_TOKENS,
     EngineSettings,
@@ -46,13 +46,7 @@ class RunSettings(Settings):
     prompts_per_step: Annotated[int, Affects.LEARNING] = Field(8, ge=1)
     """Problems per batch."""
     group_size: Annotated[int, Affects.LEARNING] = Field(8, ge=2)
-    """Rollouts per problem, or with max_successes the most that a problem gets."""
-    max_successes: Annotated[int | None, Affects.LEARNING] = Field(None, ge=1)
-    """Stop sampling a group once it has this many correct rollouts, so that hard problems get more."""
-    rollouts_per_step: Annotated[int | None, Affects.LEARNING] = Field(None, ge=2)
-    """With max_successes, a step's mean number of rollouts. The default is prompts_per_step x group_size."""
-    group_growth: Annotated[int, Affects.LEARNING] = Field(8, ge=2)
-    """With max_successes, the factor by which a group grows. A smaller one takes more rounds of sampling."""
+    """Rollouts per problem."""
     negligible_weight: Annotated[float, Affects.LEARNING] = Field(0.0, ge=0, le=1)
     """Groups below this share of the batch's largest weight are trained on at random, without bias."""
     updates_per_step: Annotated[int, Affects.LEARNING] = Field(1, ge=1)
@@ -70,7 +64,7 @@ class RunSettings(Settings):
 
     @property
     def batch_rollouts(self) -> int:
-        return self.rollouts_per_step or self.prompts_per_step * self.group_size
+        return self.prompts_per_step * self.group_size
 
     @property
     def max_rounds(self) -> int:
@@ -362,24 +356,4 @@ class TrainSettings(
                 raise ValueError(f"{key} takes one source of data. Join the files, or use a run for each.")
         if bool(self.success_rates) != (self.min_success_rate > 0 or self.max_success_rate < 1):
             raise ValueError("success_rates goes with min_success_rate, max_success_rate or both.")
-        return self
-
-    @model_validator(mode="after")
-    def _consistent_stopping(self) -> Self:
-        if not self.max_successes:
-            if self.rollouts_per_step:
-                raise ValueError("rollouts_per_step needs max_successes. Otherwise set prompts_per_step.")
-            return self
-        if self.parts.advantage not in ANY_GROUP_SIZE:
-            raise ValueError(
-                f"The advantage rule {self.parts.advantage} is not defined for groups that stop early. "
-                f"max_successes needs one of {', '.join(ANY_GROUP_SIZE)}."
-            )
-        if not self.max_successes < self.group_size <= self.batch_rollouts:
-            raise ValueError("group_size must be above max_successes, and at most rollouts_per_step.")
-        if self.dynamic_sampling or self.epochs:
-            key = "epochs" if self.epochs else "dynamic_sampling"
-            raise ValueError(
-                f"{key} cannot be used with max_successes, which sets how many problems a step has."
-            )
         return self

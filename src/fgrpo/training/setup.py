@@ -119,10 +119,7 @@ class RunSetup:
         if toolbox:
             toolbox.check(problem for problems in self._data.sets for problem in problems.problems_to_check)
             # A held-out evaluation makes no more environments than a step needs.
-            at_once = (
-                math.ceil(settings.batch_rollouts / settings.group_size / distributed.world_size)
-                * settings.group_size
-            )
+            at_once = math.ceil(settings.prompts_per_step / distributed.world_size) * settings.group_size
             self._turns = Turns(toolbox, render, policy.stop_tokens, limits.default, self._longest, at_once)
         longest, self._demonstrations = self._longest, None
         if settings.sft_steps and not self._sft_done:
@@ -236,7 +233,6 @@ class RunSetup:
             callbacks,
             best,
             Health(settings.model_dump(), self._default_limit),
-            settings.max_successes,
         )
 
     def _starting_policy(self) -> Policy:
