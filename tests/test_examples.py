@@ -18,6 +18,7 @@ import fgrpo
         ("tools", "tools", "tools/call_frequency"),
     ],
 )
+@pytest.mark.slow
 def test_an_example_runs(script, out, metric, tmp_path, monkeypatch, capsys):
     model = tiny.save(tmp_path / "model", tiny.model(max_position_embeddings=2048))
     monkeypatch.chdir(tmp_path)

@@ -91,6 +91,7 @@ def multimodal(kind, folder):
 @pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
 @pytest.mark.parametrize("lora_rank", [0, 2])
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+@pytest.mark.slow
 def test_a_multimodal_model_is_saved_whole(tmp_path, sums, kind, lora_rank):
     base = multimodal(kind, tmp_path / "base")
     settings = TRAIN | {

@@ -151,6 +151,7 @@ def test_a_model_that_nothing_helps_is_unchanged_and_a_better_base_is_named(
     assert "The base beats the written model in pass@1 and pass@4" in fgrpo.report(tmp_path / "r").text
 
 
+@pytest.mark.slow
 def test_the_search_drops_losers_and_chooses_as_the_exhaustive_one(run, tmp_path):
     search = {"weights": [0.05, 1], "temperatures": [0.5, 5], "k": 128, "samples": 128, "verifier_workers": 0}
     exact = fgrpo.recover(run, **search, exact=True, out=tmp_path / "exact")

@@ -92,6 +92,7 @@ def test_the_last_good_checkpoint_outlives_later_ones(sums_model, tmp_path, capl
     assert "At step 7" in (run.model / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_leaky_verifier_is_flagged_and_a_sound_one_is_not(sums_model, tmp_path, caplog):
     def leaky(completion, answer):
         return answer[-1] in completion

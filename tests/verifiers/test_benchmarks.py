@@ -196,6 +196,7 @@ def test_synlogic_through_a_checkout(tmp_path, monkeypatch):
         grade(asked, "7")
 
 
+@pytest.mark.slow
 def test_one_file_may_mix_verifiers_in_training(model_folder, tmp_path):
     rows = [
         {"prompt": "1+1=", "answer": "2"},

@@ -234,7 +234,7 @@ def test_a_program_cannot_fill_the_disk(isolated):
     assert not isolated.run({"program": [program], "stdin": ""}).passed
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL])
 def test_nothing_is_left_after_the_command_is_killed(sandbox, number, tmp_path):
     program = (
         "import subprocess\nopen('note', 'w')\nsubprocess.run(['sleep', '27.1828'], start_new_session=True)"
