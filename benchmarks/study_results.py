@@ -95,26 +95,18 @@ def best(name, arm, k, minus=None):
     return score(name, arm, k, "best_temperature", minus=minus)
 
 
-def countdown_claim():
-    found = summary("countdown")
-    curves = found["learning_rate_control"]["curves"]
-    runs = [("base", "base", None)]
-    runs += [
-        (method, arm, rate)
-        for method in ("grpo", "gamma-1")
-        for arm, rate in reversed(curves[method].items())
-    ]
-    runs += [("recommended", "recommended", found["arms"]["recommended"]["settings"]["lr"])]
-    yield ["", "Learning rate", "pass@1", "pass@256"]
-    for method, arm, rate in runs:
-        scores = [best("countdown", arm, k) for k in (1, 256)]
-        yield [METHODS[method], study_figures.format_rate(rate) if rate else "", *scores]
-
-
 def final_claim(name, arms=FINAL_ARMS):
     yield ["", "pass@1", "pass@256", "pass@1 at temperature 1"]
     for arm in arms:
         yield [FINAL_ARMS[arm], best(name, arm, 1), best(name, arm, 256), score(name, arm, 1)]
+
+
+def tasks_claim():
+    columns = [(1, "best_temperature"), (256, "best_temperature"), (1,)]
+    yield ["", *FINAL.values()]
+    for arm in [*FINAL_ARMS][:6]:
+        means = [[f"{by_seed(name, arm, *column).mean():.1f}" for column in columns] for name in FINAL]
+        yield [FINAL_ARMS[arm], *map(" / ".join, means)]
 
 
 def differences_claim(comparisons):
@@ -161,14 +153,6 @@ def mazes_claim():
             yield [method, *(best(f"frontier{kind}", arm, k) for kind in MAZES for k in (1, 256))]
 
 
-def target_claim():
-    yield ["Setting", "Task", "pass@1, compared with GRPO", "pass@256, compared with the starting model"]
-    for arm in ("recommended", WITH_KL):
-        for name, task in (TASKS | {"language-model-recommended": "Word problems"}).items():
-            k = 256 if name in TASKS else 64
-            yield [METHODS[arm], task, best(name, arm, 1, minus="grpo"), best(name, arm, k, minus="base")]
-
-
 def word_problems_claim():
     yield ["", "pass@1", "pass@64", "pass@64 on the second task"]
     for arm in ("base", "grpo", "matched-lr-1", "gamma-1", "recommended", WITH_KL):
@@ -185,6 +169,7 @@ def algorithms_claim():
 
 CLAIMS = {
     **{name: partial(final_claim, name) for name in FINAL},
+    "tasks": tasks_claim,
     "headline": partial(final_claim, "final-countdown", [*FINAL_ARMS][:6]),
     "recommended": partial(
         differences_claim, targets("fixed") + both(", against GRPO with a KL term", "fixed", "grpo-kl")
@@ -200,10 +185,9 @@ CLAIMS = {
         both(" from replay", "fixed-replay", "fixed")
         + both(" from stopping early as well", "stopping-replay", "fixed-replay"),
     ),
-    "countdown": countdown_claim,
+    "weight": partial(differences_claim, both("", "gamma-1", "grpo-half-rate")),
     "equal-pass-at-1": equal_pass_at_1_claim,
     "mazes": mazes_claim,
-    "target": target_claim,
     "word-problems": word_problems_claim,
     "algorithms": algorithms_claim,
 }
