@@ -30,7 +30,6 @@ PAGES = [
 IMAGES = ROOT / "docs/images"
 MAZES = {"": "Mazes with one path", "-loops": "Mazes with loops"}
 TASKS = {"countdown": "Countdown"} | {f"frontier{kind}": title for kind, title in MAZES.items()}
-WITH_KL = "maxrl-gamma-2-kl-0.1"
 METHODS = {
     "base": "Before RL",
     "grpo": "GRPO",
@@ -44,8 +43,6 @@ METHODS = {
     "maxrl": "MaxRL",
     "pass-at-4": "Pass@k Training, k = 4",
     "smoothing": "Differential Smoothing",
-    "recommended": "`--algorithm recommended`",
-    WITH_KL: "MaxRL with gamma 2 and a KL term",
 }
 FINAL = {"final-countdown": "Countdown", "final-maze": MAZES[""], "final-loops": MAZES["-loops"]}
 FINAL_ARMS = {
@@ -60,6 +57,9 @@ FINAL_ARMS = {
     "fixed-half": "`recommended`, with half the rollouts",
     "stopping-replay-half": "Replay and groups that stop early, with half the rollouts",
 }
+WORDS = "final-word-problems"
+WORD_ARMS = {arm: label for arm, label in FINAL_ARMS.items() if not arm.endswith(("-half", "fixed-replay"))}
+WORD_ARMS["maxrl-gamma-2-kl"] = "MaxRL with gamma 2 and `--kl-coef 0.1`"
 
 
 def study(name):
@@ -149,16 +149,34 @@ def equal_pass_at_1_claim():
 def mazes_claim():
     yield ["", "pass@1, one path", "pass@256, one path", "pass@1, with loops", "pass@256, with loops"]
     for arm, method in METHODS.items():
-        if arm not in ("recommended", WITH_KL):
-            yield [method, *(best(f"frontier{kind}", arm, k) for kind in MAZES for k in (1, 256))]
+        yield [method, *(best(f"frontier{kind}", arm, k) for kind in MAZES for k in (1, 256))]
+
+
+WORD_COLUMNS = {
+    "pass@1": (1, "best_temperature"),
+    "pass@64": (64, "best_temperature"),
+    "pass@1 at temperature 1": (1,),
+    "pass@64 on the second task": (64, "extra_eval_data", "sums"),
+}
 
 
 def word_problems_claim():
-    yield ["", "pass@1", "pass@64", "pass@64 on the second task"]
-    for arm in ("base", "grpo", "matched-lr-1", "gamma-1", "recommended", WITH_KL):
-        name = "language-model-recommended" if arm == WITH_KL else "language-model"
-        untrained = score(name, arm, 64, "extra_eval_data", "sums")
-        yield [METHODS[arm], score(name, arm, 1), score(name, arm, 64), untrained]
+    yield ["", *WORD_COLUMNS]
+    for arm, label in WORD_ARMS.items():
+        yield [label, *(score(WORDS, arm, *column) for column in WORD_COLUMNS.values())]
+
+
+def word_problem_differences_claim():
+    yield ["", *WORD_COLUMNS]
+    for arm, rival in [
+        *((arm, "grpo") for arm in ("grpo-half-rate", "gamma-1", "fixed", "grpo-kl")),
+        ("gamma-1", "grpo-half-rate"),
+        ("stopping-replay", "fixed"),
+        ("grpo-kl", "fixed"),
+        ("maxrl-gamma-2-kl", "grpo-kl"),
+    ]:
+        cells = (score(WORDS, arm, *column, minus=rival) for column in WORD_COLUMNS.values())
+        yield [f"{arm} minus {rival}", *cells]
 
 
 def algorithms_claim():
@@ -189,6 +207,7 @@ CLAIMS = {
     "equal-pass-at-1": equal_pass_at_1_claim,
     "mazes": mazes_claim,
     "word-problems": word_problems_claim,
+    "word-problem-differences": word_problem_differences_claim,
     "algorithms": algorithms_claim,
 }
 
