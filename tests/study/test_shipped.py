@@ -5,6 +5,7 @@ import pytest
 from study_results import PAGES, with_tables
 
 import fgrpo
+from fgrpo.reporting.study import read_summary
 from fgrpo.study.settings import read_study
 from fgrpo.training.settings import TrainSettings
 
@@ -61,6 +62,13 @@ def test_the_committed_results_are_those_of_the_study_as_it_stands(folder):
 def test_a_summary_with_settings_that_the_trainer_lacks_has_a_report(tmp_path):
     fgrpo.report(ROOT / "results/final-loops/301", out=tmp_path / "report.html")
     assert "max_successes: 1" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("folder", "count"), [("final-word-problems/301", "up to 64"), ("language-model", "64")]
+)
+def test_a_report_says_whether_the_samples_stopped_early(folder, count):
+    assert f"with {count} samples each" in read_summary(ROOT / "results" / folder).notes()[0]
 
 
 @pytest.mark.parametrize("path", FINAL, ids=lambda path: path.stem)

@@ -223,7 +223,8 @@ class StudyReport:
 
     def notes(self) -> list[str]:
         summary = self.summary
-        how = f"with {summary['samples']} samples each" if summary["samples"] else "scored exactly"
+        limit = "up to " if summary["settings"].get("eval_max_successes") else ""
+        how = f"with {limit}{summary['samples']} samples each" if summary["samples"] else "scored exactly"
         if any("lower_bounds" in arm.get("limits", ()) for arm in self.arms.values()):
             how = "whose scores are lower bounds, since not every tokenization of a solution is counted"
         seeds = ", ".join(map(str, summary["seeds"]))
